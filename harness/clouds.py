@@ -1,0 +1,149 @@
+"""From a file to what the model sees: a fixed number of points, y up, in the unit ball.
+
+The sample depends on the shape alone. Nothing is random and nothing reads the order of the rows: every choice is made
+on a grid laid over the centred, scaled object, so its unit and position drop out too. Choices are local, so where
+rounding tips one of them it changes a point or two and not, as in farthest-point sampling, all that follow.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .errors import UserError
+from .formats import read
+
+GREY = 0.4  # the colour that the backbones expect of colourless points
+MIN_POINTS = 32
+# Irrational, so that no lattice, plane or symmetry of a real object lines up with it and makes a tie.
+ASKEW = np.sqrt([2, 3, 5]) % 1
+# The axes of a file that become the model's x, y and z. Each is a rotation, never a mirror image.
+TURNS = {
+    "y": ((0, 1, 2), (1, 1, 1)),
+    "-y": ((0, 1, 2), (1, -1, -1)),
+    "z": ((0, 2, 1), (1, 1, -1)),
+    "-z": ((0, 2, 1), (1, -1, 1)),
+    "x": ((1, 0, 2), (-1, 1, 1)),
+    "-x": ((1, 0, 2), (1, -1, 1)),
+}
+
+
+@dataclass(frozen=True)
+class Cloud:
+    points: np.ndarray  # (count, 6) float32: xyz, then rgb in 0..1
+    up: str  # the file's axis that was taken as up
+    source_points: int  # points or vertices in the file
+    dropped: int  # those of them that were not finite
+
+
+def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
+    """Read a cloud or a mesh as `count` points. `up` defaults to the format's convention, and failing that to y."""
+    shape = read(path)
+    up = up or shape.up or "y"
+    finite = (np.abs(shape.points) < 1e38).all(axis=1)  # the largest float32 also stands for "no reading"
+    if not finite.any():
+        raise UserError(f"{path}: every point is NaN or infinite")
+    if shape.faces is None:
+        kept, sample = np.flatnonzero(finite), _sample_points
+    else:
+        kept, sample = shape.faces[finite[shape.faces].all(axis=1)], _sample_surface
+    xyz = shape.points[kept]
+    if not (xyz.size and (xyz != xyz.reshape(-1, 3)[0]).any()):
+        raise UserError(f"{path}: it has no extent: all its points are in one place")
+    xyz = normalize(upright(xyz, up).reshape(-1, 3)).reshape(xyz.shape)
+    rgb = np.broadcast_to(GREY, xyz.shape) if shape.colors is None else shape.colors[kept]
+    try:
+        points = sample(xyz, rgb, count)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+    # Grouping starts at row 0, so put there a point that any sample of this shape has nearby: an outermost one.
+    first = np.argmax(points[:, :3] @ ASKEW)
+    points[[0, first]] = points[[first, 0]]
+    points = np.resize(points, (count, 6))
+    points[:, :3] = normalize(points[:, :3])
+    return Cloud(points.astype(np.float32), up, len(finite), int((~finite).sum()))
+
+
+def upright(xyz: np.ndarray, up: str) -> np.ndarray:
+    """Turn (..., N, 3) points so that their `up` axis becomes y. For z, that is (x, z, -y)."""
+    if up not in TURNS:
+        raise UserError(f"{up!r} is not an up axis; choose from {', '.join(TURNS)}")
+    axes, signs = TURNS[up]
+    return xyz[..., axes] * np.array(signs, np.int8)
+
+
+def normalize(xyz: np.ndarray) -> np.ndarray:
+    """Centre (..., N, 3) points on their mean and scale them into the unit ball."""
+    centred = xyz - xyz.mean(axis=-2, keepdims=True)
+    radius = np.linalg.norm(centred, axis=-1, keepdims=True).max(axis=-2, keepdims=True)
+    return centred / np.where(radius > 0, radius, 1)
+
+
+def _sample_points(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` distinct rows of xyz and rgb. Each cell of the grid gives its fair share of them."""
+    places = _grid_places(xyz, count**0.5)
+    order = np.argsort(places)
+    distinct, _ = _runs(places[order])
+    if len(distinct) < MIN_POINTS:
+        raise UserError(f"it has only {len(distinct)} distinct points, and a shape needs at least {MIN_POINTS}")
+    if rgb.strides[0] and len(distinct) < len(order):  # coincident points agree on a colour, whichever came first
+        rgb[order[distinct]] = np.maximum.reduceat(rgb[order], distinct)
+    order = order[distinct]
+
+    # A cell of n points bids (luck + 0, 1, 2, ...) / n, and the lowest bids win: shares rounded at random.
+    cells = places[order].astype(np.uint64)
+    starts, sizes = _runs(cells)
+    luck = _noise(cells[starts])
+    cell, turn = _unroll(sizes)
+    winners = np.argpartition((luck[cell] + turn) / sizes[cell], min(count, len(cell)) - 1)[:count]
+    shares = np.bincount(cell[winners], minlength=len(sizes))
+
+    cell, turn = _unroll(shares)
+    chosen = order[starts[cell] + turn * sizes[cell] // shares[cell]]
+    chosen = chosen[np.argsort(_noise(cells[starts[cell]] + (turn.astype(np.uint64) + 1 << 32)))]
+    return np.hstack([xyz[chosen], rgb[chosen]])
+
+
+def _sample_surface(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:
+    """`count` rows of xyz and rgb, at equal steps of area through (F, 3 corners, 3) triangles."""
+    order = np.argsort(_grid_places(xyz.mean(axis=1), 16))
+    areas = np.linalg.norm(np.cross(xyz[:, 1] - xyz[:, 0], xyz[:, 2] - xyz[:, 0]), axis=1)[order].cumsum()
+    if areas[-1] < 1e-12:
+        raise UserError("its faces have no area")
+    steps = np.argsort(_noise(np.arange(count, dtype=np.uint64)))
+    chosen = order[np.searchsorted(areas, (steps + ASKEW[0]) / count * areas[-1])]
+    corners = np.concatenate([xyz[chosen], rgb[chosen]], axis=2)
+    corners = np.take_along_axis(corners, np.argsort(xyz[chosen] @ ASKEW)[..., None], axis=1)
+
+    # The R2 sequence spreads successive steps evenly over a square, and the root folds that onto a triangle.
+    u, v = np.outer([0.7548776662466927, 0.5698402909980532], steps + 1) % 1
+    weights = np.stack([1 - u**0.5, u**0.5 * (1 - v), u**0.5 * v], axis=1)
+    return np.einsum("nc,ncd->nd", weights, corners)
+
+
+def _grid_places(xyz: np.ndarray, resolution: float) -> np.ndarray:
+    """A sort key for points in the unit ball: their cell's number, plus under 1 for their distance from its centre."""
+    offsets = xyz * resolution + (resolution + 1 + ASKEW)
+    cells = np.rint(offsets)
+    offsets -= cells
+    return cells @ (2 * int(resolution) + 6.0) ** np.arange(3) + np.einsum("nd,nd->n", offsets, offsets)
+
+
+def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The start and the length of each run of equal values."""
+    edges = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
+    return edges[:-1], np.diff(edges)
+
+
+def _unroll(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each member's group and its rank there: sizes [2, 0, 1] give [0, 0, 2] and [0, 1, 0]."""
+    group = np.repeat(np.arange(len(sizes)), sizes)
+    return group, np.arange(len(group)) - (sizes.cumsum() - sizes)[group]
+
+
+def _noise(keys: np.ndarray) -> np.ndarray:
+    """A fixed, random-looking number in [0, 1) for each uint64, by SplitMix64's mixer."""
+    keys = (keys ^ keys >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> 27) * np.uint64(0x94D049BB133111EB)
+    return (keys >> 11) / 2.0**53
