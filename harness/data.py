@@ -1,0 +1,177 @@
+"""One way in to every kind of data: a benchmark, the demo, a user's folder, or a corrupted version of any of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from . import corruptions, hub
+from .benchmarks import BENCHMARKS, Release
+from .clouds import GREY, normalize, upright
+from .errors import UserError
+from .folders import ClassFolders
+from .layouts import reading
+
+DEMO = Path(__file__).parent.parent / "demo" / "scans.npz"
+NAMES = ("demo", *BENCHMARKS)
+
+SplitName = Literal["train", "val", "test"]
+
+
+@dataclass(frozen=True)
+class Split:
+    labels: torch.Tensor
+    ids: list[str]  # the row number in HDF5, or else the relative path
+    clouds: Callable[[Sequence[int]], Sequence[np.ndarray]]
+    official: bool = False  # it is the whole published split, so published figures can stand beside ours
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def read(self, indices: Sequence[int]) -> torch.Tensor:
+        """(n, N, 6) float32: xyz as the model must see it, then rgb."""
+        if not len(indices):
+            return self.read([0])[:0]
+        return torch.from_numpy(np.stack(self.clouds([int(index) for index in indices]), dtype=np.float32))
+
+
+class Dataset(ABC):
+    """Nothing is read or downloaded until `classes` or `split` asks for it."""
+
+    name: str
+    prompts: str | None = None  # the shipped prompt list
+    protocol: str = "all-classes"
+
+    @property
+    @abstractmethod
+    def classes(self) -> list[str]: ...
+
+    @abstractmethod
+    def split(self, name: SplitName) -> Split | None:
+        """None where the data has no such split."""
+
+
+def open_dataset(name: str, root: Path, points: int, up: str | None = None, peer_axes: bool = False) -> Dataset:
+    """`up` overrides the axis that the data is taken to have up. `peer_axes` handles axes as Point-PRC does."""
+    if points < 1:
+        raise UserError(f"A cloud cannot have {points} points. Ask for 1024, for example.")
+    if name in BENCHMARKS:
+        return _Benchmark(name, Path(root).expanduser(), points, up, peer_axes)
+    if name == "demo":
+        return _Demo(points, up)
+    if name and Path(name).expanduser().is_dir():
+        return _Own(name, ClassFolders(Path(name).expanduser(), points, up))
+    clean, _, kind = name.rpartition("+")
+    if clean and kind in corruptions.CORRUPTIONS:
+        train, source = (open_dataset(clean, root, n, up, peer_axes) for n in (points, min(points, corruptions.POINTS)))
+        return _Corrupted(train, source, kind, points)
+    raise UserError(
+        f"{name!r} is neither a folder nor a data set. The data sets are {', '.join(NAMES)}. "
+        f"Any of them takes a corruption: +{', +'.join(corruptions.CORRUPTIONS)}."
+    )
+
+
+class _Benchmark(Dataset):
+    def __init__(self, name: str, root: Path, points: int, up: str | None, peer_axes: bool) -> None:
+        self.name, self.root, self.points, self.up, self.peer_axes = name, root, points, up, peer_axes
+        self.benchmark = BENCHMARKS[name]
+        self.prompts, self.protocol = self.benchmark.prompts, self.benchmark.protocol
+
+    @cached_property
+    def found(self) -> tuple[Release, hub.Folder]:
+        return hub.locate(self.benchmark, self.root)
+
+    @cached_property
+    def classes(self) -> list[str]:
+        release, folder = self.found
+        return release.classes(folder)
+
+    def split(self, name: SplitName) -> Split | None:
+        release, folder = self.found
+        if name not in release.sizes:
+            return None
+        samples = release.read(folder, name, self.classes)
+        count = min(self.points, samples.stored)
+
+        def prepare(cloud: np.ndarray, label: int) -> np.ndarray:
+            xyz = self.turn(cloud[:, :3], self.classes[label])
+            cloud = _coloured(normalize(xyz.astype(np.float64)) if release.normalize else xyz, cloud[:, 3:])
+            return np.resize(cloud, (count, 6))  # a short cloud repeats
+
+        def clouds(indices: Sequence[int]) -> list[np.ndarray]:
+            return list(map(prepare, samples.load(indices, count), samples.labels[list(indices)]))
+
+        return Split(torch.from_numpy(samples.labels), samples.ids, clouds, release.is_whole(name, len(samples.ids)))
+
+    def turn(self, xyz: np.ndarray, class_name: str) -> np.ndarray:
+        if self.peer_axes and not self.up:
+            return xyz[:, [0, 2, 1]] if self.benchmark.peer_swaps else xyz
+        return upright(xyz, self.up or self.benchmark.class_up.get(class_name, self.benchmark.up))
+
+
+class _Demo(Dataset):
+    name = prompts = "demo"
+
+    def __init__(self, points: int, up: str | None) -> None:
+        self.points, self.up = points, up or "y"
+
+    @cached_property
+    def classes(self) -> list[str]:
+        with reading(DEMO), np.load(DEMO) as file:
+            return file["classes"].tolist()
+
+    def split(self, name: SplitName) -> Split:
+        with reading(DEMO), np.load(DEMO) as file:
+            xyz, labels = upright(file[f"{name}_points"][:, : self.points], self.up), file[f"{name}_labels"]
+        ids = [str(row) for row in range(len(xyz))]
+        return Split(torch.from_numpy(labels).long(), ids, lambda indices: [_coloured(xyz[i]) for i in indices])
+
+
+class _Own(Dataset):
+    def __init__(self, name: str, folder: ClassFolders) -> None:
+        self.name, self.folder = name, folder
+
+    @property
+    def classes(self) -> list[str]:
+        return self.folder.classes
+
+    def split(self, name: SplitName) -> Split | None:
+        if not (labels := self.folder.labels.get(name)):
+            return None
+        clouds = self.folder.load(name)
+        return Split(torch.tensor(list(labels.values())), list(labels), lambda indices: [clouds[i] for i in indices])
+
+
+class _Corrupted(Dataset):
+    """Trains on the clean data. Val and test are corrupted from `source`, the same data at 1,024 points or fewer."""
+
+    def __init__(self, clean: Dataset, source: Dataset, kind: str, points: int) -> None:
+        self.name, self.prompts, self.protocol = f"{clean.name}+{kind}", clean.prompts, "all-classes"
+        self.clean, self.source, self.kind, self.points = clean, source, kind, points
+
+    @property
+    def classes(self) -> list[str]:
+        return self.clean.classes
+
+    def split(self, name: SplitName) -> Split | None:
+        if not (split := (self.clean if name == "train" else self.source).split(name)):
+            return None
+
+        def clouds(indices: Sequence[int]) -> list[np.ndarray]:
+            pairs = zip(split.clouds(indices), indices, strict=True)
+            return [
+                corruptions.corrupt(cloud, self.kind, f"{name}/{split.ids[i]}")[: self.points] for cloud, i in pairs
+            ]
+
+        return Split(split.labels, split.ids, split.clouds if name == "train" else clouds)
+
+
+def _coloured(xyz: np.ndarray, rgb: np.ndarray | None = None) -> np.ndarray:
+    cloud = np.empty((len(xyz), 6), np.float32)
+    cloud[:, :3], cloud[:, 3:] = xyz, rgb if rgb is not None and rgb.size else GREY
+    return cloud
