@@ -1,0 +1,90 @@
+"""WordNet synonyms of a class name. A name whose meaning is in doubt gets none.
+
+Importing nltk and loading WordNet take seconds, so `cached_synonyms` does neither for a name that it has seen.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..harness.errors import UserError
+from ..harness.storage import cache_dir, digest, write_text
+
+INSTALL = "Install it with `pip install nltk && python -m nltk.downloader wordnet`."
+
+# WordNet's groups of things that have a shape. "Tops" holds the broadest nouns, such as person and plant.
+PHYSICAL = {f"noun.{group}" for group in ("Tops", "animal", "artifact", "body", "food", "object", "plant")}
+
+
+def load() -> Any:
+    try:
+        from nltk.corpus import wordnet
+
+        wordnet.ensure_loaded()
+    except (ImportError, LookupError, OSError, zipfile.BadZipFile) as error:
+        raise UserError(f"WordNet is missing or damaged. {INSTALL}") from error
+    return wordnet
+
+
+def lemmas(name: str) -> list[Any]:
+    """One lemma for each meaning of a common noun, singular or plural. The most usual comes first."""
+    wordnet = load()
+    word = wordnet.morphy("_".join(name.lower().split()), "n") or ""
+    return [lemma for lemma in wordnet.lemmas(word, "n") if not lemma.synset().instance_hypernyms()]
+
+
+def is_physical(lemma: Any) -> bool:
+    return lemma.synset().lexname() in PHYSICAL
+
+
+def clear_sense(name: str) -> Any | None:
+    """The usual sense of `name`, if that is a physical thing and no other physical thing competes with it."""
+    meanings = lemmas(name)
+    if not meanings or not is_physical(meanings[0]):
+        return None
+    usual, *rivals = filter(is_physical, meanings)
+    # Counts are uses in WordNet's tagged texts. The added one keeps a handful of uses from deciding.
+    if rivals and usual.count() < 5 * (1 + sum(rival.count() for rival in rivals)):
+        return None
+    return usual.synset()
+
+
+def words(sense: Any | None) -> list[str]:
+    """The words that usually mean `sense`: "auto" but not "machine" for a car. Capitals mark Latin names and brands."""
+    names = sense.lemma_names() if sense else []
+    return [name.replace("_", " ") for name in names if name.islower() and load().synsets(name, "n")[0] == sense]
+
+
+def cached(key: list[object], compute: Callable[[], list[str]]) -> list[str]:
+    rules = Path(__file__).read_text(encoding="utf-8")  # an edit to this file invalidates every entry
+    path = cache_dir() / "wordnet" / f"{digest(rules, key)}.json"
+    if not path.exists():
+        write_text(path, json.dumps(compute()))
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def location() -> Path | None:
+    """Where nltk would find WordNet. Only its search path is cached, so a later download is noticed."""
+
+    def search_path() -> list[str]:
+        import nltk
+
+        return [str(folder) for folder in nltk.data.path]
+
+    if not importlib.util.find_spec("nltk"):
+        return None
+    settings: list[object] = [sys.prefix, os.environ.get("NLTK_DATA"), os.environ.get("HOME")]
+    folders = search_path() if "nltk" in sys.modules else cached(settings, search_path)
+    places = (Path(folder, "corpora", name) for name in ("wordnet", "wordnet.zip") for folder in folders)
+    return next((place for place in places if os.access(place, os.R_OK)), None)
+
+
+def cached_synonyms(name: str) -> list[str]:
+    """The words for the clear sense of `name`; none where WordNet is not installed."""
+    place = location()
+    return cached([str(place), name], lambda: words(clear_sense(name))) if place else []
