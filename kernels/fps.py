@@ -1,17 +1,144 @@
-"""Farthest point sampling."""
+"""Farthest point sampling: again and again, pick the point that is farthest from all those picked so far.
+
+A point's *gap* is its squared distance to the nearest pick. A step lowers the gaps around the latest pick, and the
+widest gap that remains is the next pick.
+"""
+
+from __future__ import annotations
+
+import math
 
 import torch
 from torch import Tensor
 
+from .backend import check_clouds, jit, numpy_on_cpu, rows_per_chunk, tl, use_triton
+from .distance import EXACT, distance_bits, load_points, squared_distances, to_planes
+
 
 @torch.no_grad()
 def farthest_points(xyz: Tensor, count: int) -> Tensor:
-    """(B, N, 3) -> (B, count) indices. Starts at index 0; the lowest index wins a tie."""
-    planes = xyz.float().permute(2, 0, 1).contiguous()
-    gaps = torch.full_like(planes[0], torch.inf)
-    picks = xyz.new_zeros(len(xyz), count, dtype=torch.int64)
-    for step in range(1, count):
-        x, y, z = (planes - planes.gather(2, picks[None, :, step - 1 : step].expand(3, -1, 1))).square_()
-        torch.minimum(gaps, x.add_(y).add_(z), out=gaps)
-        picks[:, step] = gaps.argmax(1)
+    """(B, N, 3) -> (B, count) indices, starting at index 0. The lowest index wins a tie.
+
+    Once every distinct point is picked, all gaps are zero and index 0 repeats.
+    """
+    check_clouds(xyz)
+    batch, points = xyz.shape[:2]
+    if points == 0:
+        raise ValueError("Cannot pick points from an empty cloud.")
+    picks = xyz.new_zeros(batch, count, dtype=torch.int64)
+    if picks.numel():
+        (fps_triton if use_triton(xyz.device) else fps_torch)(to_planes(xyz), picks)
     return picks
+
+
+def fps_torch(planes: Tensor, picks: Tensor) -> None:
+    """Fills picks (B, count) from planes (B, 3, N), taking a chunk of clouds through all the steps together."""
+    rows = rows_per_chunk(planes.shape[2], planes.device)
+    for chunk, out in zip(planes.split(rows), picks.split(rows), strict=True):
+        xyz = chunk.transpose(0, 1).contiguous()
+        gaps = torch.full_like(xyz[0], torch.inf)
+        pick, center = torch.zeros_like(out[:, 0]), torch.empty_like(xyz[..., :1])
+        # A step is so short that making its views would be a good part of it, so they are made once.
+        pick_per_axis, center_per_point = pick[:, None].expand_as(center), center.expand_as(xyz)
+        gaps_view, pick_view, out_view = map(numpy_on_cpu, (gaps, pick, out))
+        for step in range(1, out.shape[1]):
+            torch.gather(xyz, 2, pick_per_axis, out=center)
+            gaps.clamp_max_(squared_distances(xyz, center_per_point))
+            out_view[:, step] = pick_view[:] = gaps_view.argmax(1)
+
+
+# On a GPU each line of that loop is a launch or three, so 512 picks take about 4,000 launches, one after another, and
+# each step drags the whole cloud through memory again. Yet a cloud is small: 10,000 points and their gaps are 160 kB,
+# and one multiprocessor has 256 kB of registers. So the kernel gives each cloud one program, which loads it once and
+# never lets go. A step is then a little arithmetic and one reduction.
+
+
+@jit
+def first_gaps(index: tl.tensor, points: tl.tensor) -> tl.tensor:
+    """Gaps are kept as their bits. A point starts with the largest int32 and padding with the smallest."""
+    return tl.where(index < points, 0x7FFFFFFF, -0x80000000)
+
+
+@jit
+def widest(gaps: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The index of the widest gap. With the inverted index packed below the gap, one max also settles ties."""
+    return ~tl.max((gaps.to(tl.int64) << 32) | (~index).to(tl.uint32).to(tl.int64)).to(tl.int32)
+
+
+@jit
+def keep_wider(best: tl.tuple, gaps: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """Folds a tile into each lane's best (gap, index). Tiles come in order, so the earlier one keeps a tie."""
+    return tl.maximum(gaps, best[0]), tl.where(gaps > best[0], index, best[1])
+
+
+@jit(do_not_specialize=["points", "count"])
+def fps_kernel(
+    planes: tl.tensor, picks: tl.tensor, points: tl.int32, count: tl.int32, TILE: tl.constexpr, TILES: tl.constexpr
+) -> None:
+    cloud = tl.program_id(0).to(tl.int64)
+    planes += cloud * 3 * points
+    lanes = tl.arange(0, TILE)
+
+    # A block's size must be a power of two, and 10,000 points padded to 16,384 would not fit: hold a tuple of tiles.
+    xyz: tl.tuple = ()
+    gaps: tl.tuple = ()
+    for t in tl.static_range(TILES):
+        xyz += (load_points(planes, points, t * TILE + lanes),)
+        gaps += (first_gaps(t * TILE + lanes, points),)
+
+    pick, step = 0, 1
+    while step < count:
+        center = load_points(planes, points, pick)
+        lowered: tl.tuple = (tl.minimum(gaps[0], distance_bits(xyz[0], center)),)
+        best = (lowered[0], lanes)
+        for t in tl.static_range(1, TILES):
+            lowered += (tl.minimum(gaps[t], distance_bits(xyz[t], center)),)
+            best = keep_wider(best, lowered[t], t * TILE + lanes)
+        gaps = lowered
+        pick = widest(best[0], best[1])
+        tl.store(picks + cloud * count + step, pick)
+        step += 1
+
+
+@jit(do_not_specialize=["points", "count"])
+def fps_sweep_kernel(
+    planes: tl.tensor, picks: tl.tensor, scratch: tl.tensor, points: tl.int32, count: tl.int32, TILE: tl.constexpr
+) -> None:
+    """For a cloud too large for the registers: the gaps live in `scratch`, and each step sweeps over the tiles."""
+    cloud = tl.program_id(0).to(tl.int64)
+    planes += cloud * 3 * points
+    scratch += cloud * points
+    lanes = tl.arange(0, TILE)
+
+    pick, step = 0, 1
+    while step < count:
+        center = load_points(planes, points, pick)
+        best = (first_gaps(lanes, 0), lanes)
+        start = 0
+        while start < points:
+            index = start + lanes
+            gaps = tl.load(scratch + index, (index < points) & (step > 1), first_gaps(index, points))
+            gaps = tl.minimum(gaps, distance_bits(load_points(planes, points, index), center))
+            tl.store(scratch + index, gaps, index < points)
+            best = keep_wider(best, gaps, index)
+            start += TILE
+        pick = widest(best[0], best[1])
+        tl.store(picks + cloud * count + step, pick)
+        step += 1
+
+
+TILE = 2048
+MOST_TILES = 6  # A seventh spills out of the registers.
+
+
+def fps_triton(planes: Tensor, picks: Tensor) -> None:
+    """Fills picks (B, count), which start as zeros, from planes (B, 3, N)."""
+    (batch, count), points = picks.shape, planes.shape[2]
+    tiles = math.ceil(points / TILE)
+    with torch.cuda.device_of(planes):
+        if tiles <= MOST_TILES:
+            tile, warps = (max(128, 1 << (points - 1).bit_length()), 4) if tiles == 1 else (TILE, 16)
+            fps_kernel[(batch,)](planes, picks, points, count, tile, tiles, num_warps=warps, **EXACT)
+        else:
+            scratch = planes.new_empty(batch, points, dtype=torch.int32)
+            fps_sweep_kernel[(batch,)](planes, picks, scratch, points, count, 2 * TILE, num_warps=16, **EXACT)

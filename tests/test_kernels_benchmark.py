@@ -1,0 +1,67 @@
+"""The kernels' benchmark and its measuring tools."""
+
+import time
+
+import pytest
+import torch
+
+from refine3d.kernels import benchmark
+from refine3d.kernels.knn import nearest
+from refine3d.kernels.timing import compare, peak_memory
+from tests import oracle
+
+CPU = torch.device("cpu")
+
+
+def test_contenders_take_turns_and_the_warm_up_is_not_timed():
+    calls = []
+
+    def slow_at_first():
+        time.sleep(0.01 if calls else 0.3)
+        calls.append("a")
+
+    results = compare({"a": slow_at_first, "b": lambda: calls.append("b")}, CPU, seconds=0)
+    assert calls == ["a", "b", "a", "b"]
+    assert 0.01 <= results["a"].seconds < 0.15
+
+
+def test_peak_memory_counts_new_tensors_while_they_live():
+    existing = torch.zeros(10_000)
+
+    def work():
+        existing.add_(1).view(100, 100)
+        torch.zeros(2500)
+        kept = torch.zeros(1000)[:1]
+        return kept, torch.zeros(2000)
+
+    assert peak_memory(work, CPU) == 4 * 3000
+
+
+def test_a_cloud_can_be_its_own_centres_in_little_memory():
+    cloud = torch.randn(1, 10_000, 3)
+    assert peak_memory(lambda: nearest(cloud, cloud, 16), CPU) < 20e6
+
+
+def test_the_benchmark_compares_like_with_like():
+    clouds = torch.randn(2, 200, 3, generator=torch.Generator().manual_seed(0))
+    contenders = benchmark.grouping(clouds, benchmark.Shape(2, 200, 16, 8), oracle)
+    [(patches, _)] = contenders["baseline"]()
+    assert torch.equal(contenders["ours"]().sort(2).values, patches.sort(2).values)
+
+
+def test_the_benchmark_prints_a_row_for_each_size(capsys):
+    benchmark.main(["--quick", "--device", "cpu", "--sizes", "1x64x4x8", "3x50x5"])
+    out = capsys.readouterr().out
+    header, _, *rows = [
+        line.strip("| ").split(" | ") for line in out.split("Augmentation")[0].splitlines() if "|" in line
+    ]
+    assert torch.__version__ in out
+    assert [row[:4] for row in rows] == [["1", "64", "4", "8"], ["3", "50", "5", "32"]]
+    assert all(float(row[header.index("speed-up over baseline")].removesuffix("x")) > 0 for row in rows)
+
+
+@pytest.mark.parametrize("size", ["1024", "5xmany", "0x1024", "5x16"])
+def test_the_benchmark_refuses_a_bad_size(size, capsys):
+    with pytest.raises(SystemExit):
+        benchmark.main(["--sizes", size])
+    assert repr(size) in capsys.readouterr().err
