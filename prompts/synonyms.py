@@ -68,14 +68,14 @@ def cached(key: list[object], compute: Callable[[], list[str]]) -> list[str]:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
+def search_path() -> list[str]:
+    import nltk
+
+    return [str(folder) for folder in nltk.data.path]
+
+
 def location() -> Path | None:
     """Where nltk would find WordNet. Only its search path is cached, so a later download is noticed."""
-
-    def search_path() -> list[str]:
-        import nltk
-
-        return [str(folder) for folder in nltk.data.path]
-
     if not importlib.util.find_spec("nltk"):
         return None
     settings: list[object] = [sys.prefix, os.environ.get("NLTK_DATA"), os.environ.get("HOME")]
