@@ -31,6 +31,7 @@ def farthest_points(xyz: Tensor, count: int) -> Tensor:
     return picks
 
 
+@torch.inference_mode()  # Lighter on each call than no_grad, which counts when steps take microseconds.
 def fps_torch(planes: Tensor, picks: Tensor) -> None:
     """Fills picks (B, count) from planes (B, 3, N), taking a chunk of clouds through all the steps together."""
     rows = rows_per_chunk(planes.shape[2], planes.device)

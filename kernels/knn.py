@@ -71,22 +71,26 @@ def knn_torch(planes: Tensor, centers: Tensor, out: Tensor) -> None:
     their nearest point. The best `size` runs hold `size` points that beat every point of any other run, so only their
     points need ranking. Runs of sqrt(N / size) points make the two rankings equally long.
     """
-    (batch, groups, size), points, device = out.shape, planes.shape[2], planes.device
+    (batch, groups, size), points = out.shape, planes.shape[2]
     length = math.isqrt(points // size)
     runs = math.ceil(points / length)
-    every_run, within_run = torch.arange(runs, device=device), torch.arange(length, device=device)[:, None]
     # Each run is laid out as a column, so that the minima come from comparing whole rows.
     columns = F.pad(planes, (0, runs * length - points), value=torch.inf).view(batch, 3, 1, runs, length)
     columns = columns.permute(1, 0, 2, 4, 3).contiguous()  # (3, B, 1, length, runs)
     centers = centers.permute(2, 0, 1).contiguous()[..., None, None]  # (3, B, G, 1, 1)
 
-    rows = rows_per_chunk(points, device)
+    rows = rows_per_chunk(points, planes.device)
     for b, g in itertools.product(slices(batch, max(1, rows // groups)), slices(groups, rows)):
-        bits = squared_distances(*torch.broadcast_tensors(columns[:, b], centers[:, b, g])).view(torch.int32)
-        best_runs = smallest(bits.amin(2), every_run, size)[:, :, None]
-        index = best_runs * length + within_run
-        out[b, g] = smallest(bits.gather(3, best_runs.expand_as(index)).flatten(2), index.flatten(2), size)
+        out[b, g] = search_runs(columns[:, b], centers[:, b, g], size)
     out.clamp_max_(points - 1)  # Only a NaN can lose to the padding.
+
+
+def search_runs(columns: Tensor, centers: Tensor, size: int) -> Tensor:
+    bits = squared_distances(*torch.broadcast_tensors(columns, centers)).view(torch.int32)  # (B, G, length, runs)
+    length, runs = bits.shape[2:]
+    best_runs = smallest(bits.amin(2), torch.arange(runs, device=bits.device), size)[:, :, None]
+    index = best_runs * length + torch.arange(length, device=bits.device)[:, None]  # (B, G, length, size)
+    return smallest(bits.gather(3, best_runs.expand_as(index)).flatten(2), index.flatten(2), size)
 
 
 def slices(total: int, step: int) -> list[slice]:
