@@ -15,8 +15,8 @@ from .formats import read
 
 GREY = 0.4  # the colour that the backbones expect of colourless points
 MIN_POINTS = 32
-# Irrational, so that no lattice, plane or symmetry of a real object lines up with it and makes a tie.
-ASKEW = np.sqrt([2, 3, 5]) % 1
+# Transcendental, so that no lattice, plane or symmetry of an object lines up with it and makes a tie.
+ASKEW = np.log([1.2, 1.3, 1.4])
 # The axes of a file that become the model's x, y and z. Each is a rotation, never a mirror image.
 TURNS = {
     "y": ((0, 1, 2), (1, 1, 1)),
@@ -51,14 +51,14 @@ def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
     if not (xyz.size and (xyz != xyz.reshape(-1, 3)[0]).any()):
         raise UserError(f"{path}: it has no extent: all its points are in one place")
     xyz = normalize(upright(xyz, up).reshape(-1, 3)).reshape(xyz.shape)
-    rgb = np.broadcast_to(GREY, xyz.shape) if shape.colors is None else shape.colors[kept]
+    rgb = np.broadcast_to(np.float32(GREY), xyz.shape) if shape.colors is None else shape.colors[kept]
     try:
         points = sample(xyz, rgb, count)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
     # Grouping starts at row 0, so put there a point that any sample of this shape has nearby: an outermost one.
-    first = np.argmax(points[:, :3] @ ASKEW)
+    first = int(np.argmax(points[:, :3] @ ASKEW))
     points[[0, first]] = points[[first, 0]]
     points = np.resize(points, (count, 6))
     points[:, :3] = normalize(points[:, :3])
@@ -87,8 +87,7 @@ def _sample_points(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:
     distinct, _ = _runs(places[order])
     if len(distinct) < MIN_POINTS:
         raise UserError(f"it has only {len(distinct)} distinct points, and a shape needs at least {MIN_POINTS}")
-    if rgb.strides[0] and len(distinct) < len(order):  # coincident points agree on a colour, whichever came first
-        rgb[order[distinct]] = np.maximum.reduceat(rgb[order], distinct)
+    rgb = np.maximum.reduceat(rgb[order], distinct)  # coincident points agree on a colour, whichever came first
     order = order[distinct]
 
     # A cell of n points bids (luck + 0, 1, 2, ...) / n, and the lowest bids win: shares rounded at random.
@@ -100,9 +99,9 @@ def _sample_points(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:
     shares = np.bincount(cell[winners], minlength=len(sizes))
 
     cell, turn = _unroll(shares)
-    chosen = order[starts[cell] + turn * sizes[cell] // shares[cell]]
-    chosen = chosen[np.argsort(_noise(cells[starts[cell]] + (turn.astype(np.uint64) + 1 << 32)))]
-    return np.hstack([xyz[chosen], rgb[chosen]])
+    chosen = starts[cell] + turn * sizes[cell] // shares[cell]
+    chosen = chosen[np.argsort(_noise(cells[starts[cell]] + ((turn.astype(np.uint64) + 1) << 32)))]
+    return np.hstack([xyz[order[chosen]], rgb[chosen]])
 
 
 def _sample_surface(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:

@@ -44,7 +44,7 @@ def read(path: Path) -> Shape:
         return replace(shape, up=shape.up or up)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    except (FileNotFoundError, PermissionError) as error:
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise UserError(f"{path}: {error.strerror}") from None
     except ImportError:
         raise
@@ -54,12 +54,12 @@ def read(path: Path) -> Shape:
 
 
 def _read_ply(path: Path) -> Shape:
-    """NumPy reads the vertices, many times faster than a mesh library and without rounding text to float32."""
+    """miniply reads the faces. NumPy reads the vertices, because miniply would round map coordinates to float32."""
     with path.open("rb") as file:
         header = _header(file, "end_header")
         if not (layout := re.search(r"^format\s+(\w+)", header, re.MULTILINE)):
             raise UserError("its header has no format line")
-        order = ">" if "big" in layout[1] else "<"
+        order: Any = ">" if "big" in layout[1] else "<"
         elements = re.findall(r"^element\s+(\S+)\s+(\d+)((?:\n(?!element).*)*)", header, re.MULTILINE)
         counts = {name: int(count) for name, count, _ in elements}
         check_size(points=max(counts.values(), default=0))
@@ -72,12 +72,12 @@ def _read_ply(path: Path) -> Shape:
     shape = from_fields(records)
     if not counts.get("face"):
         return shape
-    from trimesh.exchange.ply import load_ply
-    from trimesh.geometry import triangulate_quads
+    import pyvista_miniply
 
-    with path.open("rb") as file:
-        faces = load_ply(file, fix_texture=False, skip_materials=True)["faces"]
-    return replace(shape, faces=triangulate_quads(faces))
+    faces = pyvista_miniply.read(path, read_normals=False, read_uv=False, read_color=False)[1]
+    if faces is None or not len(faces):
+        raise UserError("its faces are truncated or damaged")
+    return replace(shape, faces=faces)
 
 
 def _read_pcd(path: Path) -> Shape:
@@ -126,7 +126,10 @@ def _records(file: BinaryIO, dtype: np.dtype, count: int, text: bool) -> np.ndar
 def _read_las(path: Path) -> Shape:
     import laspy
 
-    with laspy.open(path, read_evlrs=False) as file:
+    # Damaged counts would make laspy loop for minutes, and its parallel decoder abort the process.
+    records = int(np.fromfile(path, "<u4", count=1, offset=100).sum())
+    check_complete(path.stat().st_size, 54 * records, "bytes")
+    with laspy.open(path, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False) as file:
         count = file.header.point_count
         check_size(count, count * file.header.point_format.size)
         points = file.read_points(count)
@@ -138,9 +141,8 @@ def _read_las(path: Path) -> Shape:
 def _read_bin(path: Path) -> Shape:
     """Bare float32 rows. With no header to trust, the intensity column is the check on the layout."""
     values = np.memmap(path, "<f4", "r")
-    if values[0] * 11.0 == len(values) - 1:  # ScanObjectNN: a count, then xyz, normal, rgb and two labels
-        rows = values[1:].reshape(-1, 11)
-        return replace(from_columns(rows, (6,)), up="y")
+    if float(values[0]) * 11 == len(values) - 1:  # ScanObjectNN: a count, then xyz, normal, rgb and two labels
+        return replace(from_columns(values[1:].reshape(-1, 11), (6,)), up="y")
     width = 5 if path.name.lower().endswith(".pcd.bin") else 4  # nuScenes adds the laser's ring
     check_size(points=len(values) // width)
     if len(values) % width or (values[3::width] < 0).any():

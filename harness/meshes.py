@@ -1,7 +1,8 @@
-"""OBJ, OFF, STL and GLB through trimesh, with checks for what it would let pass. It gets bytes, never a path to follow."""
+"""OBJ, OFF, STL and GLB through trimesh, with checks for what it lets pass. It gets bytes, never a path to follow."""
 
 import io
 import json
+import logging
 import re
 import struct
 from pathlib import Path
@@ -12,6 +13,8 @@ import numpy as np
 from .errors import UserError
 from .shapes import Shape, check_complete, check_size, unit_colors
 from .tables import read_text
+
+logging.getLogger("trimesh").addHandler(logging.NullHandler())  # or it prints tracebacks about unused normals
 
 
 def read_obj(path: Path) -> Shape:
@@ -24,8 +27,8 @@ def read_obj(path: Path) -> Shape:
     text = re.sub(r"/\S*", "", re.sub(r"\n +", "\n", text))
     if not text:
         raise UserError("it has no vertices")
-    if len(text.rpartition("\n")[2].split()) < 4:
-        raise UserError("it is truncated: its last vertex or face is incomplete")
+    if short := re.search(r"\n[vf](?!(?: ++\S++){3}).*", text):
+        raise UserError(f"it is truncated or damaged: {short[0].strip()!r} has fewer than three numbers")
     if re.search(r"\nf[^\n-]*-", text):
         text = _absolute_indices(text)
     try:
@@ -35,19 +38,22 @@ def read_obj(path: Path) -> Shape:
 
 
 def read_off(path: Path) -> Shape:
-    from trimesh.exchange.off import load_off
+    """trimesh's own OFF reader passes truncated files and fails on pentagons, so it only triangulates."""
+    from trimesh.geometry import triangulate_quads
 
     text = re.sub(r"#.*", "", read_text(path))
-    if not (header := re.match(r"\s*\w*?OFF\s*(\d+)\s+(\d+).*", text)):
+    if not (header := re.match(r"\s*(C?N?)OFF\s*([1-9]\d*)\s+(\d+).*", text)):  # ModelNet glues the counts to OFF
         raise UserError("it does not start with OFF and the counts of vertices and faces")
-    vertices, faces = map(int, header.groups())
+    vertices, faces = int(header[2]), int(header[3])
     check_size(points=max(vertices, faces))
     rows = re.findall(r"\S.*", text[header.end() :])
     check_complete(len(rows), vertices + faces, "vertices and faces")
-    if faces:
-        corners, *last = rows[vertices + faces - 1].split()
-        check_complete(len(last), int(corners), "corners of the last face")
-    return _join([load_off(io.StringIO(f"OFF\n{vertices} {faces}{text[header.end() :]}"))])
+    table = np.loadtxt(rows[:vertices], usecols=range(6 if header[1] == "C" else 3), ndmin=2)
+    polygons = []
+    for corners, *indices in map(str.split, rows[vertices : vertices + faces]):
+        check_complete(len(indices), int(corners), "corners of a face")
+        polygons.append(list(map(int, indices[: int(corners)])))
+    return Shape(table[:, :3], unit_colors(table[:, 3:]), triangulate_quads(polygons) if faces else None)
 
 
 def read_stl(path: Path) -> Shape:
@@ -73,7 +79,7 @@ def read_glb(path: Path) -> Shape:
     size, json_size = struct.unpack_from("<II", data, 8)
     check_complete(len(data), size, "bytes")
     header = json.loads(data[20 : 20 + json_size])
-    if packed := [name for name in header.get("extensionsUsed", []) if re.search("draco|meshopt|instancing", name)]:
+    if packed := re.search(r"\w*(draco|meshopt|quantization|instancing)\w*", str(header.get("extensionsUsed"))):
         raise UserError(f"it needs {packed[0]}, which is not supported; export it without")
     if any(not buffer.get("uri", "data:").startswith("data:") for buffer in header.get("buffers", [])):
         raise UserError("its geometry is in another file; export it as one self-contained GLB")
@@ -81,8 +87,9 @@ def read_glb(path: Path) -> Shape:
     check_size(points=max(counts, default=0) // 3, size=12 * sum(counts))
 
     scene: Any = trimesh.load_scene(io.BytesIO(data), file_type="glb", skip_materials=True, process=False)
+    placed: list[Any]
     placed = [(matrix, scene.geometry[name]) for matrix, name in map(scene.graph.get, scene.graph.nodes_geometry)]
-    surfaces = [(matrix, part) for matrix, part in placed if isinstance(part, trimesh.Trimesh)]
+    surfaces: list[Any] = [(matrix, part) for matrix, part in placed if isinstance(part, trimesh.Trimesh)]
     placed = surfaces or [(matrix, part) for matrix, part in placed if isinstance(part, trimesh.PointCloud)]
     check_size(points=sum(max(len(part.vertices), len(getattr(part, "faces", ()))) for _, part in placed))
     return _join(

@@ -29,7 +29,7 @@ def check_size(points: int = 0, size: int = 0) -> None:
 
 def check_complete(found: int, promised: int, what: str = "points") -> None:
     if found < promised:
-        raise UserError(f"it is truncated: it has {found:,} of the {promised:,} {what} that its header promises")
+        raise UserError(f"it is truncated: it has {found:,} of the {promised:,} {what} that it declares")
 
 
 def unit_colors(rgb: np.ndarray) -> np.ndarray | None:
@@ -55,7 +55,7 @@ def from_fields(fields: Mapping[str, np.ndarray] | np.ndarray) -> Shape:
 def from_columns(table: np.ndarray, color_columns: tuple[int, ...] = (3, 4, 6)) -> Shape:
     """A shape from unnamed columns: a row number perhaps, then xyz, then the first three that look like a colour."""
     table = np.array(table, np.float64)
-    if table.shape[1] > 3 and _counts_rows(table[:, 0]):
+    if _starts_with_index(table):
         table = table[:, 1:]
     for start in color_columns:
         if table.shape[1] >= start + 3 and _is_color(table[:, start : start + 3]):
@@ -63,12 +63,16 @@ def from_columns(table: np.ndarray, color_columns: tuple[int, ...] = (3, 4, 6)) 
     return Shape(table[:, :3])
 
 
-def _counts_rows(column: np.ndarray) -> bool:
-    """Whole numbers that never repeat are identifiers, unless they are scattered as millimetres would be."""
-    if len(column) < 2 or (column != np.rint(column)).any():
+def _starts_with_index(table: np.ndarray) -> bool:
+    """Whether the first column numbers the rows. Whole numbers alone do not show it: x may be in millimetres."""
+    first = table[:, 0]
+    if table.shape[1] < 4 or len(first) < 2 or (first != np.rint(first)).any():
         return False
-    steps = np.diff(np.sort(column))
-    return bool(steps.min() == 1 and np.median(steps) == 1)
+    steps = np.diff(np.sort(first))
+    unlike_the_rest = (table[:, 1:4] % 1 > 0).any(axis=0).all()
+    if unlike_the_rest and steps.min() == 0:
+        raise UserError("its first column, of whole numbers, may be x or a label; name the columns or remove the label")
+    return bool(unlike_the_rest or steps.min() == np.median(steps) == 1)
 
 
 def _is_color(values: np.ndarray) -> bool:
