@@ -68,8 +68,9 @@ def open_dataset(name: str, root: Path, points: int, up: str | None = None, peer
         return _Own(name, ClassFolders(Path(name).expanduser(), points, up))
     clean, _, kind = name.rpartition("+")
     if clean and kind in corruptions.CORRUPTIONS:
-        train, source = (open_dataset(clean, root, n, up, peer_axes) for n in (points, min(points, corruptions.POINTS)))
-        return _Corrupted(train, source, kind, points)
+        cut = min(points, corruptions.POINTS)
+        versions = {count: open_dataset(clean, root, count, up, peer_axes) for count in (points, cut)}
+        return _Corrupted(versions[points], versions[cut], kind, points)
     raise UserError(
         f"{name!r} is neither a folder nor a data set. The data sets are {', '.join(NAMES)}. "
         f"Any of them takes a corruption: +{', +'.join(corruptions.CORRUPTIONS)}."

@@ -19,7 +19,7 @@ SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 SPLITS |= dict.fromkeys(["val", "valid", "validation"], "val")
 # What lies beside shapes without being one. Any other file that is not a cloud gets a mention.
 COMPANION = re.compile(
-    r"\b(read_?me|licen[cs]e|copying|credits|notes|changelog)[^/]*\.txt$"
+    r"(^|/)(read_?me[^/]*|licen[cs]e|copying|credits|notes|changelog)\.txt$"
     r"|\.(md|pdf|json|mtl|png|jpe?g|bmp|gif|tiff?|tga|webp|db|ini)$",
     re.IGNORECASE,
 )

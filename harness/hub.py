@@ -23,7 +23,7 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
-from .benchmarks import BENCHMARKS, REPO_FOLDERS, Benchmark, Release
+from .benchmarks import BENCHMARKS, POINT_PRC, REPO_FOLDERS, Benchmark, Release
 from .errors import UserError
 from .layouts import reading
 from .storage import atomic, cache_dir, digest, write_text
@@ -36,7 +36,7 @@ WORKERS = 8
 def locate(benchmark: Benchmark, root: Path, online: bool = True) -> tuple[Release, "Folder"]:
     """The first of the benchmark's releases that lies under `root`, or else the one on the hub."""
     for release in benchmark.releases:
-        for path in (*release.paths, *(prefix + release.paths[0] for prefix in REPO_FOLDERS.values() if prefix)):
+        for path in *release.paths, REPO_FOLDERS[POINT_PRC] + release.paths[0]:
             if folder := Disk(root).find(path):
                 return release, folder
     release, repo, path = _on_hub(benchmark)
@@ -70,8 +70,9 @@ def downloads(names: Iterable[str], root: Path) -> list[str]:
         if name in BENCHMARKS:
             try:
                 release, folder = locate(BENCHMARKS[name], root, online=False)
-                for split in release.sizes if not isinstance(folder, Disk) else ():
-                    release.read(folder, split, release.classes(folder))
+                if isinstance(folder, Remote):
+                    for split in release.sizes:
+                        release.read(folder, split, release.classes(folder))
             except UserError:
                 _, repo, path = _on_hub(BENCHMARKS[name])
                 lines.append(f"{name}: {path} from {_page(repo)}")
@@ -267,10 +268,10 @@ class Remote(Folder):
         """The size of each file, and None for each folder."""
         saved = self.local / ".listings" / f"{digest(self.prefix, recursive)}.json"
         if not saved.exists():
-            from huggingface_hub import list_repo_tree
+            from huggingface_hub import HfApi
 
             with self._connection():
-                tree = list_repo_tree(self.repo, self.prefix.rstrip("/"), recursive=recursive, repo_type="dataset")
+                tree = HfApi().list_repo_tree(self.repo, self.prefix[:-1], recursive=recursive, repo_type="dataset")
                 sizes = {entry.path.removeprefix(self.prefix): getattr(entry, "size", None) for entry in tree}
             write_text(saved, json.dumps({name: size for name, size in sizes.items() if not HIDDEN.search(name)}))
         return json.loads(saved.read_text())

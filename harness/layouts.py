@@ -83,7 +83,7 @@ def _hdf5(folder: Folder, names: list[str], classes: list[str]) -> Samples:
         with reading(path), h5py.File(path, locking=False) as file:
             labels.append(_checked_labels(file["label"][:].ravel(), classes))
             shape = file["data"].shape
-            if len(shape) != 3 or shape[0] != len(labels[-1]) or shape[2] < 3:
+            if len(shape) != 3 or not 0 < shape[0] == len(labels[-1]):
                 raise ValueError(f"it has {len(labels[-1])} labels and data of shape {shape}")
             lengths.append(shape[1])
     starts = np.cumsum([0, *map(len, labels)])

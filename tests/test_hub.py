@@ -1,0 +1,212 @@
+import shutil
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from refine3d.harness.data import NAMES, open_dataset
+from refine3d.harness.errors import UserError
+from refine3d.harness.hub import downloads, fetch_file
+from tests import stand_in_data as toy
+from tests.conftest import ROOT
+from tests.stand_in_hub import serve
+
+PRC, CACHE = "auniquesun/Point-PRC", "auniquesun/Point-Cache"
+WEIGHTS = "pretrained-weights/ulip-2/point-encoder/pointbert_ulip2.pt"
+
+
+@pytest.fixture(scope="module")
+def repos(tmp_path_factory):
+    repos = toy.write_repos(tmp_path_factory.mktemp("repos"))
+    (repos[PRC] / WEIGHTS).parent.mkdir(parents=True)
+    (repos[PRC] / WEIGHTS).write_bytes(b"weights")
+    return repos
+
+
+@pytest.fixture
+def hub(repos):
+    with serve(dict(repos)) as hub:
+        yield hub
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    """A data root that does not exist, and an empty cache."""
+    monkeypatch.setenv("REFINE3D_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "data"
+
+
+def clouds(name, root):
+    split = open_dataset(name, root, 64).split("test")
+    return split.read(range(len(split)))
+
+
+def original(name, repos):
+    return clouds(name, repos[CACHE if name == "lvis" else PRC])
+
+
+def fetched(hub):
+    return sorted(Path(path).name for path in hub.downloaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("sonn_pb", ["test_files.txt", "test_objectdataset_augmentedrot_scale75.h5"]),
+        ("sonn_bg_11", ["test_files.txt", "test_objectdataset.h5"]),
+        ("shapenet", ["shape_names_with_rowid.txt", "test0.h5", "test_files.txt"]),
+        ("modelnet_c_jitter", ["jitter_2.h5"]),
+        ("omni3d", ["pcd_1024.ply"] * 10),
+        ("lvis", ["objaverse_lvis.zip"]),
+    ],
+)
+def test_only_the_split_is_fetched_and_only_once(hub, repos, root, capsys, name, files):
+    open_dataset(name, root, 64)
+    expected = original(name, repos)
+    assert not hub.requests
+    first = clouds(name, root)
+    assert sorted(first.tolist()) == sorted(expected.tolist())
+    assert fetched(hub) == files and "B) to " in capsys.readouterr().err
+    hub.requests.clear()
+    assert torch.equal(clouds(name, root), first) and not hub.requests
+
+
+def test_training_fetches_only_its_shots(hub, root):
+    split = open_dataset("mn11", root, 64).split("train")
+    assert len(split) == 22 and not hub.downloaded
+    split.read([21, 0])
+    assert fetched(hub) == ["bed_0.npy", "toilet_1.npy"]
+
+
+@pytest.mark.parametrize(
+    ("name", "archive", "kind", "packed"),
+    [
+        ("sonn_pb", "base2new/scanobjectnn", "zip", "base2new/scanobjectnn"),
+        ("sonn_pb", "base2new/scanobjectnn/hardest", "gztar", "base2new/scanobjectnn/hardest"),
+        ("pointda_m", "xset/pointda/PointDA_data", "tar", "xset/pointda"),
+        ("omni3d", "xset/dg/omniobject3d/1024", "zip", "xset/dg/omniobject3d/1024"),
+    ],
+)
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_folder_may_be_an_archive(hub, repos, root, tmp_path, name, archive, kind, packed, wrapped):
+    source = repos[PRC] / "new-3ddg-benchmarks" / packed
+    hub.repos[PRC] = tmp_path / "repo"
+    inside = (source.parent, source.name) if wrapped else (source,)
+    shutil.make_archive(hub.repos[PRC] / "new-3ddg-benchmarks" / archive, kind, *inside)
+    assert torch.equal(clouds(name, root), original(name, repos))
+
+
+def test_an_archive_cannot_write_outside_its_place(hub, repos, root, tmp_path):
+    source, folder = repos[PRC] / "new-3ddg-benchmarks/base2new/scanobjectnn/obj_bg", root / "base2new/scanobjectnn"
+    folder.mkdir(parents=True)
+    with zipfile.ZipFile(folder / "obj_bg.zip", "w") as archive:
+        archive.writestr("../../../escaped", "")
+        for file in source.iterdir():
+            archive.write(file, file.name)
+    with tarfile.open(folder / "hardest.tar", "w") as archive:
+        archive.add(source / "test_files.txt", "../../../escaped")
+    assert torch.equal(clouds("sonn_bg", root), original("sonn_bg", repos))
+    with pytest.raises(UserError, match=r"hardest\.tar"):
+        clouds("sonn_pb", root)
+    assert not list(tmp_path.rglob("escaped"))
+
+
+@pytest.mark.parametrize("trouble", [401, 403, 404, "refused", "offline"])
+def test_without_the_hub_the_message_says_what_to_put_where(hub, root, trouble):
+    with pytest.MonkeyPatch.context() as patch:
+        if trouble == "refused":
+            hub.shutdown()
+            hub.server_close()
+        patch.setattr(constants, "HF_HUB_OFFLINE", trouble == "offline")
+        hub.status, start = trouble, time.monotonic()
+        with pytest.raises(UserError, match=f"scanobjectnn/hardest of .*{PRC} at {root}/base2new/scanobjectnn/hardest"):
+            clouds("sonn_pb", root)
+        with pytest.raises(UserError, match=f"Put pointbert_ulip2.pt from .*{PRC} in {root}/checkpoints"):
+            fetch_file(PRC, "pointbert_ulip2.pt", root)
+        assert time.monotonic() - start < 15
+
+
+def test_what_the_hub_lacks_is_named(hub, root, tmp_path):
+    hub.repos[PRC] = tmp_path / "repo"
+    toy.write_modelnet_c(hub.repos[PRC] / "new-3ddg-benchmarks")
+    next(hub.repos[PRC].rglob("scale_2.h5")).unlink()
+    with pytest.raises(UserError, match=r"has no .*scale_2\.h5\. Put"):
+        clouds("modelnet_c_scale", root)
+    with pytest.raises(UserError, match=r"shapenetcorev2\. Put"):
+        clouds("shapenet", root)
+    with pytest.raises(UserError, match=r"slip\.pt\. Put"):
+        fetch_file(PRC, "slip.pt", root)
+
+
+def test_a_rearranged_repository_is_listed_again(hub, root, tmp_path):
+    hub.repos[PRC] = top = tmp_path / "repo"
+    (top / "old").mkdir(parents=True)
+    for name in "a.pt", "b.pt":
+        (top / "old" / name).write_text(name)
+    fetch_file(PRC, "a.pt", root)
+    (top / "old").rename(top / "new")
+    with pytest.raises(UserError):
+        fetch_file(PRC, "b.pt", root)
+    assert fetch_file(PRC, "b.pt", root).read_text() == "b.pt"
+
+
+@pytest.mark.parametrize("under", ["pretrained-weights", "", "a/wrong/hint"])
+def test_a_checkpoint_is_found_without_walking_the_data(hub, root, under):
+    assert fetch_file(PRC, "pointbert_ulip2.pt", root, under).read_bytes() == b"weights"
+    assert max(path.count("/") for path in hub.listed) <= 4
+    assert not any("recursive=true" in request.lower() for request in hub.requests)
+    assert under != "pretrained-weights" or not any("benchmarks" in path for path in hub.listed)
+    hub.requests.clear()
+    assert fetch_file(PRC, "pointbert_ulip2.pt", root).read_bytes() == b"weights"
+    (root / "checkpoints/ulip").mkdir(parents=True)
+    (root / "checkpoints/ulip/pointbert_ulip2.pt").write_bytes(b"mine")
+    assert fetch_file(PRC, "pointbert_ulip2.pt", root).read_bytes() == b"mine"
+    assert not hub.requests
+
+
+def test_downloads_tells_what_is_missing_without_asking(hub, repos, root):
+    names = ["demo", "sonn_pb", "sonn_pb+jitter", "sonn_pb_9", "omni3d"]
+
+    def missing():
+        hub.requests.clear()
+        lines = downloads(names, root)
+        assert not hub.requests
+        return [line.partition(":")[0] for line in lines]
+
+    assert missing() == ["sonn_pb", "sonn_pb_9", "omni3d"]
+    toy.write_omni3d(root)
+    clouds("sonn_pb", root)
+    assert missing() == ["sonn_pb"]
+    for split in "train", "val":
+        open_dataset("sonn_pb", root, 64).split(split)
+    assert missing() == []
+    assert [line[:4] for line in downloads(NAMES, repos[PRC])] == ["lvis"]
+
+
+def test_a_killed_download_and_one_beside_it_leave_a_whole_data_set(hub, repos, root):
+    halfway, carry_on = threading.Event(), threading.Event()
+
+    def stall(path):
+        if path.endswith(".h5") and not halfway.is_set():
+            halfway.set()
+            carry_on.wait(60)
+
+    hub.midway = stall
+    code = f"import refine3d.harness.data as d; d.open_dataset('sonn_pb', {str(root)!r}, 64).split('test')"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as child:
+        try:
+            assert halfway.wait(120)
+            assert downloads(["sonn_pb_9"], root)
+            threading.Timer(0.5, child.kill).start()
+            assert torch.equal(clouds("sonn_pb", root), original("sonn_pb", repos))
+        finally:
+            child.kill()
+            carry_on.set()
+    assert child.returncode
