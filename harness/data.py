@@ -117,6 +117,7 @@ class _Benchmark(Dataset):
 
 class _Demo(Dataset):
     name = prompts = "demo"
+    protocol = "base-to-new"
 
     def __init__(self, points: int, up: str | None) -> None:
         self.points, self.up = points, up or "y"

@@ -46,12 +46,16 @@ def locate(benchmark: Benchmark, root: Path, online: bool = True) -> tuple[Relea
     raise UserError(f"{repo} no longer has {path}. {top.remedy}.")
 
 
+def local_file(repo: str, filename: str, root: Path) -> Path | None:
+    places = root / "checkpoints", Remote(repo, "").local
+    return next((found for place in places for found in sorted(place.rglob(filename))), None)
+
+
 def fetch_file(repo: str, filename: str, root: Path, under: str = "") -> Path:
     """The file of that base name in `root`/checkpoints, or else in a data set repository, most likely `under`."""
     top = Remote(repo, f"Put {filename} from {_page(repo)} in {root / 'checkpoints'}")
-    for place in root / "checkpoints", top.local:
-        if found := min(place.rglob(filename), default=None):
-            return found
+    if found := local_file(repo, filename, root):
+        return found
     for start in top.find(under), top:
         level = [start] if start else []
         for _ in range(4):

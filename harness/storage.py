@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
 import torch
+
+from .errors import UserError
 
 
 def cache_dir() -> Path:
+    import platformdirs
+
     return Path(os.environ.get("REFINE3D_CACHE") or platformdirs.user_cache_dir("refine3d"))
 
 
@@ -33,6 +36,24 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The tensors and the metadata of a safetensors file."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+
+
+def write_tensors(path: Path, tensors: dict[str, torch.Tensor], **metadata: str) -> None:
+    import safetensors.torch
+
+    with atomic(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
 def digest(*parts: object) -> str:

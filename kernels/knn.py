@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..harness.devices import slices
 from .backend import check_clouds, jit, rows_per_chunk, tl, use_triton
 from .distance import EXACT, distance_bits, load_points, squared_distances, to_planes
 
@@ -91,10 +92,6 @@ def search_runs(columns: Tensor, centers: Tensor, size: int) -> Tensor:
     best_runs = smallest(bits.amin(2), torch.arange(runs, device=bits.device), size)[:, :, None]
     index = best_runs * length + torch.arange(length, device=bits.device)[:, None]  # (B, G, length, size)
     return smallest(bits.gather(3, best_runs.expand_as(index)).flatten(2), index.flatten(2), size)
-
-
-def slices(total: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, total, step)]
 
 
 # On a GPU that still writes all B x G x N distances to memory and reads them back, several times over: 2.6 billion

@@ -175,7 +175,7 @@ def test_demo_is_taken_as_it_is_even_beside_a_folder_of_that_name(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo").mkdir()
     dataset = open_dataset("demo", tmp_path, 512)
-    assert (dataset.classes, dataset.prompts, dataset.protocol) == (["a", "b"], "demo", "all-classes")
+    assert (dataset.classes, dataset.prompts, dataset.protocol) == (["a", "b"], "demo", "base-to-new")
     assert torch.equal(dataset.split("test").labels, torch.tensor([1, 0]))
     np.testing.assert_array_equal(dataset.split("test").read([1, 0])[..., :3], xyz[::-1, :512])
 

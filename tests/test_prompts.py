@@ -14,7 +14,7 @@ from refine3d.prompts.lookup import class_prompts, key, read_prompts
 from tests.conftest import ROOT
 
 LISTS = {
-    "demo": 11,
+    "demo": 10,
     "modelnet40": 40,
     "omniobject3d": 216,
     "pointda": 10,

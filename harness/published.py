@@ -1,0 +1,32 @@
+"""The paper's figures, for the runs that repeat its experiments exactly."""
+
+import csv
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+SCORES = ("base", "new", "hm", "all")
+
+
+@cache
+def _table() -> list[tuple[dict[str, Any], dict[str, float]]]:
+    with Path(__file__).with_suffix(".csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    return [(_setting(row), {name: float(row[name]) for name in SCORES if row[name]}) for row in rows]
+
+
+def _setting(row: dict[str, str]) -> dict[str, Any]:
+    setting = {name: row[name] for name in ("backbone", "trained_on", "data", "protocol") if row[name]}
+    pairs = (change.split("=") for change in row["changes"].split())
+    return setting | {name: json.loads(value) if value[0].isdigit() else value for name, value in pairs}
+
+
+def figures(results: dict[str, Any]) -> dict[str, float] | None:
+    """None unless backbone, data, protocol and every setting are the paper's. It does not state its axes."""
+    setting = {name: value for name, value in results["setting"].items() if name != "peer_axes"}
+    if setting.pop("trained_protocol", setting["protocol"]) != setting["protocol"] or not results["official"]:
+        return None
+    if setting.get("trained_on") == setting["data"]:
+        del setting["trained_on"]
+    return next((scores for theirs, scores in _table() if theirs == setting), None)

@@ -1,0 +1,162 @@
+"""From a folder of runs to Markdown tables, a CSV and plots."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import mean, pstdev
+
+from . import plots, predictions, published
+from .errors import UserError
+from .runs import RESULTS, Results, read_results
+from .storage import write_text
+
+PLANS = "tables"  # the sub-folder in which a sweep lists the runs behind each cell
+TITLES = {
+    "table2": "Table 2: base-to-new",
+    "table3": "Table 3: out of distribution, from ShapeNet",
+    "table4": "Table 4: corruption",
+    "table5": "Table 5: PointDA",
+    "table6": "Table 6: Sim-to-Real",
+    "table7": "Table 7: few-shot",
+    "table8": "Tables 8 and 9: the tuned model (first) against its backbone (second), shape by shape",
+    "table11": "Tables 10 and 11: components",
+    "table12": "Table 12: which blocks are tuned",
+    "table13": "Tables 13 and 21: test-time augmentation and its latency",
+    "table14": "Table 14: prompt sources",
+    "table16": "Table 16: rendered views",
+    "table17": "Table 17: alpha",
+    "table18": "Table 18: LoRA",
+    "table19": "Table 19: training time",
+    "table20": "Table 20: Objaverse-LVIS",
+    "figure3": "Figure 3: numbers of views and prompts",
+    "plus": "The plus recipe",
+    "other": "Runs outside the tables",
+}
+PLOTTED = {"table4", "table7", "figure3"}
+TIMED = {"table13": ("one_sample", "ms a sample", 1000), "table19": ("train", "seconds", 1), "plus": ("train", "seconds", 1)}
+PART_NAMES = {"base": "Base", "new": "New", "hm": "HM", "all": "All classes"}
+
+Cell = list[Results | None]  # a run for each seed; None where it is missing
+Table = dict[tuple[str, str], Cell]
+
+
+def report(folder: Path, /) -> None:
+    """Write report.md, report.csv and plots for the runs in a folder."""
+    tables = _tables(folder)
+    if not tables:
+        raise UserError(f"{folder} holds no runs. Name the folder that contains them, such as runs.")
+    sections = ["# Results", "Mean ± population standard deviation over the seeds. HM is that of the mean accuracies."]
+    for name, table in tables.items():
+        sections += [f"## {TITLES.get(name) or text(name)}", _paired(table) if name == "table8" else _scores(name, table)]
+        if name in PLOTTED and (series := _series(table, with_zero_shot=name == "table4")):
+            plots.chart(series, TITLES[name], folder / f"{name}.png")
+            sections.append(f"![{TITLES[name]}]({name}.png)")
+    write_text(folder / "report.md", "\n\n".join(sections) + "\n")
+    predictions.write_csv(folder / "report.csv", _csv_rows(tables))
+    print("\n\n".join(sections))
+
+
+def compare(first: Path, second: Path, /) -> None:
+    """Paired disagreements and McNemar's test between two runs, or two CSVs with the columns id, label, prediction."""
+    for name, value in predictions.paired(predictions.outcomes(first), predictions.outcomes(second)).items():
+        print(f"{name:12}{value:8.3g}" if name == "p" else f"{name:12}{value:8.2f} %")
+
+
+def _tables(folder: Path) -> dict[str, Table]:
+    found = sorted(path.parent for path in folder.rglob(RESULTS))
+    results = {run: read_results(run) | {"folder": run} for run in found}
+    tables: dict[str, Table] = defaultdict(lambda: defaultdict(list))
+    for plan in (folder / PLANS).glob("*.json"):
+        for cell in json.loads(plan.read_text(encoding="utf-8")):
+            tables[plan.stem][cell["row"], cell["column"]].append(results.get(folder / cell["folder"]))
+    placed = {run["folder"] for table in tables.values() for cell in table.values() for run in cell if run}
+    for run in (results[path] for path in found if path not in placed):
+        row = " ".join(f"{key}={value}" for key, value in sorted(run["setting"].items()) if key != "data")
+        # Only seeds of one experiment are averaged. A second run with the same seed had other data or weights.
+        column, repeats = run["setting"]["data"], 1
+        while any(other and other["seed"] == run["seed"] for other in tables["other"][row, column]):
+            repeats += 1
+            column = f"{run['setting']['data']} ({repeats})"
+        tables["other"][row, column].append(run)
+    return {name: tables[name] for name in [*TITLES, *sorted(tables)] if name in tables}
+
+
+def text(value: object) -> str:
+    """A name, such that Markdown shows it as it is."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _markdown(rows: Sequence[dict[str, str]]) -> str:
+    columns = [name for name in dict.fromkeys(name for row in rows for name in row) if any(r.get(name) for r in rows)]
+    lines = [columns, ["---"] * len(columns), *([row.get(name, "") for name in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _summary(cell: Cell, key: str) -> dict[str, tuple[float, float]]:
+    """The mean and spread of each part's accuracy."""
+    scores = [run[key] for run in cell if run and run[key]]
+    parts = [part for part in PART_NAMES if scores and all(part in score for score in scores)]
+    means = predictions.with_hm({part: mean(score[part] for score in scores) for part in parts})
+    return {part: (means[part], pstdev(score[part] for score in scores)) for part in parts}
+
+
+def _scores(name: str, table: Table) -> str:
+    rows, averages = [], defaultdict(list)
+    for (row, column), cell in table.items():
+        done, ours = [run for run in cell if run], _summary(cell, "accuracy")
+        line = {"Setting": text(row), "On": text(column), **dict.fromkeys(PART_NAMES.values(), "")}
+        line |= {PART_NAMES[part]: f"{m:.2f} ± {s:.2f}" if done[1:] else f"{m:.2f}" for part, (m, s) in ours.items()}
+        line["Zero-shot"] = " / ".join(f"{m:.2f}" for m, _ in _summary(cell, "zero_shot").values())
+        line["Paper"] = " / ".join(f"{v:.2f}" for v in (done and published.figures(done[0]) or {}).values())
+        if name in TIMED:
+            key, unit, factor = TIMED[name]
+            times = [run["seconds"][key] for run in done if key in run["seconds"]]
+            line[unit] = f"{factor * mean(times):.1f}" if times else ""
+        line["Seeds"] = str(len(done)) if all(cell) else f"{len(done)} of {len(cell)}" if done else "missing"
+        rows.append(line)
+        if not column.startswith(("clean", "source")):
+            averages[row].append(ours if all(cell) else {})
+    for row, cells in averages.items():
+        if name in ("table2", "table3", "table4", "table5", "table6") and len(cells) > 1 and all(cells):
+            means = predictions.with_hm({part: mean(cell[part][0] for cell in cells) for part in cells[0]})
+            line = {"Setting": text(row), "On": f"mean of {len(cells)}"}
+            rows.append(line | {PART_NAMES[part]: f"{value:.2f}" for part, value in means.items()})
+    return _markdown(rows)
+
+
+def _paired(table: Table) -> str:
+    rows = []
+    for (row, column), cell in table.items():
+        for run in cell:
+            line = {"Setting": text(row), "On": text(column), "Seed": str(run["seed"]) if run else "missing"}
+            if run and run["accuracy"]:
+                both = (predictions.outcomes(run["folder"], name) for name in ("prediction", "zero_shot"))
+                shares = predictions.paired(*both).items()
+                line |= {name: f"{value:.2g}" if name == "p" else f"{value:.1f}" for name, value in shares}
+            rows.append(line)
+    return _markdown(rows)
+
+
+def _series(table: Table, with_zero_shot: bool) -> dict[str, dict[str, tuple[float, float]]]:
+    """Each row's headline score, HM or all-class accuracy, in each of its columns."""
+    series: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
+    for (row, column), cell in table.items():
+        for label, key in [(f"{row}, zero-shot", "zero_shot")] * with_zero_shot + [(row, "accuracy")]:
+            if scores := _summary(cell, key):
+                series[label][column] = list(scores.values())[-1]
+    return series
+
+
+def _csv_rows(tables: dict[str, Table]) -> Iterable[Sequence[object]]:
+    scores = [(key, part) for key in ("accuracy", "without_tta", "zero_shot") for part in PART_NAMES]
+    yield ["table", "row", "column", "folder", "seed", *(f"{key}_{part}" for key, part in scores), "train_seconds"]
+    for name, table in tables.items():
+        for (row, column), cell in table.items():
+            for run in cell:
+                if not run:
+                    yield [name, row, column, "missing"]
+                    continue
+                values = [(run[key] or {}).get(part) for key, part in scores]
+                yield [name, row, column, run["folder"].name, run["seed"], *values, run["seconds"].get("train")]
