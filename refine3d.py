@@ -262,7 +262,9 @@ def embed(models: Sequence[Model], clouds: Tensor) -> Tensor:
 # Training (Section 3.2).
 
 
-def loss_per_view(z: Tensor, objects: Tensor, labels: Tensor, z_text: Tensor, z_image: Tensor, config: Config) -> Tensor:
+def loss_per_view(
+    z: Tensor, objects: Tensor, labels: Tensor, z_text: Tensor, z_image: Tensor, config: Config
+) -> Tensor:
     """The summand of Eq. 8 for views z (V, D), where view v shows object `objects[v]` of the batch. -> (V,)
 
     labels (B,) and z_image (B, R, D) cover the whole batch. Both targets are frozen, so a view's loss does not depend

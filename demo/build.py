@@ -1,7 +1,7 @@
 """Rebuilds what the demo ships: the `tiny` backbone, the scans, their renders and embeddings, and the credits.
 
-    apt-get install sweethome3d-furniture
-    python -m refine3d.demo.build
+apt-get install sweethome3d-furniture
+python -m refine3d.demo.build
 """
 
 import json
@@ -22,7 +22,7 @@ from . import catalogue, pretrain, scans
 HERE = Path(__file__).parent
 
 
-def build(furniture: Path = Path("/usr/share/sweethome3d/furniture"), steps: int = 3500) -> None:
+def build(furniture: Path = Path("/usr/share/sweethome3d/furniture"), steps: int = 3000) -> None:
     """Rebuild the shipped files in place.
 
     Args:
@@ -50,7 +50,9 @@ def ship_renders_and_embeddings(clip: towers.Towers) -> None:
     pictures = library.renders_of(clouds, 1)
     library.SHIPPED.mkdir()
     for cloud, picture in zip(clouds, pictures, strict=True):
-        picture.save(library.SHIPPED / library.name_of(cloud, library.cameras_of(cloud, 1)[0], "builtin"), optimize=True)
+        picture.save(
+            library.SHIPPED / library.name_of(cloud, library.cameras_of(cloud, 1)[0], "builtin"), optimize=True
+        )
     lists = (read_prompts(HERE.parent / "prompts" / f"{name}.json") for name in ("demo", "modelnet40"))
     sentences = [sentence for prompts in lists for group in prompts.values() for sentence in group]
     embeddings = torch.cat([clip.encode_text(sentences), clip.encode_image(pictures)])

@@ -8,18 +8,16 @@ import torch
 import torch.nn.functional as F
 import trimesh
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import trange
 
 from refine3d import PointBERT
 
-from ..harness import devices
 from ..harness.towers import Towers
 from ..kernels.augment import augment
 from .catalogue import Item
 from .procedural import MAKERS
 
-SHAPE = {"channels": 3, "groups": 64, "group_size": 24, "hidden": 32, "width": 128, "depth": 6, "dim": 512}
+SHAPE = {"channels": 3, "groups": 32, "group_size": 32, "hidden": 32, "width": 128, "depth": 6, "dim": 512}
 TEMPLATES = ("A 3D point cloud of a {}", "a 3D model of a {}.")
 STORED_POINTS, SHAPES_PER_MAKER = 2048, 250
 MESHES_PER_STEP, PROCEDURAL_PER_STEP = 24, 40
@@ -60,8 +58,7 @@ def pretrain(items: Sequence[Item], towers: Towers, steps: int) -> PointBERT:
     for step in (bar := trange(steps, desc="pre-training", mininterval=10)):
         meshes = torch.randint(len(items), (MESHES_PER_STEP,))
         batch = torch.cat([meshes, torch.randint(len(items), len(clouds), (PROCEDURAL_PER_STEP,))])
-        with devices.autocast(clouds.device, "bf16"), sdpa_kernel(SDPBackend.MATH):  # the quickest on a CPU
-            z = encoder(views(clouds[batch], step))
+        z = encoder(views(clouds[batch], step))
         loss = soft_contrast(z, z_text[labels[batch]], z_text)
         loss = loss + 0.5 * soft_contrast(z[: len(meshes)], z_image[meshes], z_image)
         optimizer.zero_grad()

@@ -3,6 +3,7 @@
 Each function draws one object, in metres or in any other unit. Its name is the caption.
 """
 
+import itertools
 import random
 from collections.abc import Callable
 from random import choice as pick
@@ -32,7 +33,10 @@ def _chest(w: float, h: float, d: float, rows: int, columns: int, foot: float) -
     hollow = u(0, 1) < 0.3
     for row, column in np.ndindex(rows, columns):
         x, y = ((column + 0.5) / columns - 0.5) * w, row * h / rows
-        parts += [box(0.95 * w / columns, 0.92 * h / rows, 0.02, x, y, d / 2), ball(0.03, 0.015, 0.03, x, y + h / rows / 2, d / 2 + 0.02)]
+        parts += [
+            box(0.95 * w / columns, 0.92 * h / rows, 0.02, x, y, d / 2),
+            ball(0.03, 0.015, 0.03, x, y + h / rows / 2, d / 2 + 0.02),
+        ]
         if hollow and rows > 1:
             parts.append(box(0.9 * w / columns, 0.8 * h / rows, 0.9 * d, x, y))
     top = _maybe(0.6, box(w + u(0, 0.08), 0.03, d + u(0, 0.06), y=h))
@@ -43,14 +47,25 @@ def _support(w: float, h: float, d: float, thickness: float) -> Solid:
     """Four legs, two panels or a pedestal."""
     rails = _maybe(0.4, move(pair(box(thickness, thickness, d, w / 2 - thickness)), y=u(0.1, 0.5) * h))
     four = join(legs(w, h, d, thickness), rails)
-    foot = pick([lathe([(0.4 * d, 0), (thickness, 0.06 * h)]), around(rod((0, 0.15 * h, 0), (0.5 * d, 0, 0), thickness / 2), randint(3, 5))])
+    foot = pick(
+        [
+            lathe([(0.4 * d, 0), (thickness, 0.06 * h)]),
+            around(rod((0, 0.15 * h, 0), (0.5 * d, 0, 0), thickness / 2), randint(3, 5)),
+        ]
+    )
     return pick([four, four, four, pair(box(thickness, h, d, w / 2)), join(foot, rod((0, 0, 0), (0, h, 0), thickness))])
 
 
 def _back(w: float, h: float, thickness: float, y: float, z: float) -> Solid:
     posts = pair(box(thickness, h, thickness, w / 2))
-    slats = join(posts, box(w, 0.15 * h, thickness, y=0.85 * h), *(box(0.03, h, 0.015, x) for x in np.linspace(-w / 2, w / 2, randint(3, 7))))
-    rails = join(posts, *(box(w, u(0.15, 0.25) * h, thickness / 2, y=level * h) for level in (0.2, 0.5, 0.8)[randint(0, 2) :]))
+    slats = join(
+        posts,
+        box(w, 0.15 * h, thickness, y=0.85 * h),
+        *(box(0.03, h, 0.015, x) for x in np.linspace(-w / 2, w / 2, randint(3, 7))),
+    )
+    rails = join(
+        posts, *(box(w, u(0.15, 0.25) * h, thickness / 2, y=level * h) for level in (0.2, 0.5, 0.8)[randint(0, 2) :])
+    )
     return move(turn(pick([box(w, h, thickness), slats, rails]), "x", -u(0, 0.25)), y=y, z=z)
 
 
@@ -67,7 +82,15 @@ def _foliage(height: float, spread: float) -> Solid:
 
 def _tap(y: float, z: float) -> Solid:
     h = u(0.06, 0.25)
-    return move(join(rod((0, 0, 0), (0, h, 0), 0.015), rod((0, h, 0), (0, 0.9 * h, 0.15), 0.013), _maybe(0.5, pair(box(0.04, 0.05, 0.04, 0.1)))), y=y, z=z)
+    return move(
+        join(
+            rod((0, 0, 0), (0, h, 0), 0.015),
+            rod((0, h, 0), (0, 0.9 * h, 0.15), 0.013),
+            _maybe(0.5, pair(box(0.04, 0.05, 0.04, 0.1))),
+        ),
+        y=y,
+        z=z,
+    )
 
 
 def _basin(w: float, h: float, d: float, rim: float) -> Solid:
@@ -96,7 +119,14 @@ def bed() -> Solid:
     pillows = _maybe(0.7, pair(ball(w / 4.5, 0.08, 0.2, w / 4, foot + h + 0.05, 0.3 - d / 2)))
     head = _maybe(0.9, pick([box(w * u(1, 1.2), u(0.8, 1.4), 0.07, z=-d / 2), _back(w, u(0.8, 1.3), 0.06, 0, -d / 2)]))
     frame = _maybe(0.5, box(w + u(0, 0.2), 0.15, d + 0.1, y=foot))
-    return join(legs(w, foot, d, 0.07), box(w, h, d, y=foot), frame, pillows, head, _maybe(0.4, box(w, u(0.5, 0.9), 0.06, z=d / 2)))
+    return join(
+        legs(w, foot, d, 0.07),
+        box(w, h, d, y=foot),
+        frame,
+        pillows,
+        head,
+        _maybe(0.4, box(w, u(0.5, 0.9), 0.06, z=d / 2)),
+    )
 
 
 def bench() -> Solid:
@@ -109,13 +139,25 @@ def bench() -> Solid:
 
 def bookshelf() -> Solid:
     w, h, d, shelves = u(0.6, 2), u(1, 2.2), u(0.25, 0.42), randint(3, 6)
-    books = [box(u(0.05, 0.3), 0.7 * h / shelves, 0.7 * d, u(-0.4, 0.4) * w, randint(0, shelves - 1) * h / shelves) for _ in range(12)]
-    return join(carcass(w, h, d, shelves, randint(1, int(1 + 2 * w)), u(0.015, 0.04), u(0, 1) < 0.65), _maybe(0.3, *books))
+    books = [
+        box(u(0.05, 0.3), 0.7 * h / shelves, 0.7 * d, u(-0.4, 0.4) * w, randint(0, shelves - 1) * h / shelves)
+        for _ in range(12)
+    ]
+    return join(
+        carcass(w, h, d, shelves, randint(1, int(1 + 2 * w)), u(0.015, 0.04), u(0, 1) < 0.65), _maybe(0.3, *books)
+    )
 
 
 def bottle() -> Solid:
     r, shoulder, neck = u(0.11, 0.23), u(0.5, 0.75), u(0.035, 0.08)
-    profile = [(0.9 * r, 0), (r, 0.04), (r * u(0.85, 1), 0.3), (r, shoulder), (neck, shoulder + u(0.08, 0.22)), (neck, 1)]
+    profile = [
+        (0.9 * r, 0),
+        (r, 0.04),
+        (r * u(0.85, 1), 0.3),
+        (r, shoulder),
+        (neck, shoulder + u(0.08, 0.22)),
+        (neck, 1),
+    ]
     return _vessel(profile) * [1, 1, pick([1, 1, 1, 0.6])]
 
 
@@ -126,16 +168,37 @@ def bowl() -> Solid:
 
 def car() -> Solid:
     w, h, roof, rear, wheel = u(0.8, 0.95), u(0.7, 1), u(0.35, 0.7), u(-2, -1), u(0.3, 0.42)
-    tops = [(-2.2, 0.8 * h), (rear - 0.15, h), (rear + 0.4, h + roof), (u(0, 0.6), h + roof), (1.1, h), (2.2, u(0.6, 0.9) * h)]
-    body = skin(np.array([[(-w, 0.25, z), (w, 0.25, z), (w, 0.75 * h, z), (0.75 * w, y, z), (-0.75 * w, y, z), (-w, 0.75 * h, z)] for z, y in tops]))
+    tops = [
+        (-2.2, 0.8 * h),
+        (rear - 0.15, h),
+        (rear + 0.4, h + roof),
+        (u(0, 0.6), h + roof),
+        (1.1, h),
+        (2.2, u(0.6, 0.9) * h),
+    ]
+    body = skin(
+        np.array(
+            [
+                [(-w, 0.25, z), (w, 0.25, z), (w, 0.75 * h, z), (0.75 * w, y, z), (-0.75 * w, y, z), (-w, 0.75 * h, z)]
+                for z, y in tops
+            ]
+        )
+    )
     wheels = [rod((w - 0.25, wheel, z), (w, wheel, z), wheel * size) for z in (-1.35, 1.4) for size in (1, 0.7)]
-    seats = _maybe(0.6, *(join(box(0.55, 0.2, 0.5, 0.4, 0.35, z), box(0.55, 0.7, 0.15, 0.4, 0.4, z - 0.3)) for z in (-0.7, 0.3)))
+    seats = _maybe(
+        0.6, *(join(box(0.55, 0.2, 0.5, 0.4, 0.35, z), box(0.55, 0.7, 0.15, 0.4, 0.4, z - 0.3)) for z in (-0.7, 0.3))
+    )
     return join(body, pair(join(*wheels, seats)))
 
 
 def chair() -> Solid:
     w, h, d, t = u(0.4, 0.62), u(0.36, 0.5), u(0.4, 0.58), u(0.02, 0.05)
-    arm = pick([join(box(0.04, 0.03, d, w / 2, h + 0.24), box(t, 0.24, t, w / 2, h, 0.45 * d)), box(u(0.03, 0.15), 0.28, d, w / 2, h)])
+    arm = pick(
+        [
+            join(box(0.04, 0.03, d, w / 2, h + 0.24), box(t, 0.24, t, w / 2, h, 0.45 * d)),
+            box(u(0.03, 0.15), 0.28, d, w / 2, h),
+        ]
+    )
     back = _back(w, u(0.35, 0.7), pick([t, u(0.04, 0.12)]), h, -d / 2)
     return join(_support(w, h, d, t), box(w, u(0.02, 0.12), d, y=h), back, _maybe(0.4, pair(arm)))
 
@@ -148,7 +211,7 @@ def cone() -> Solid:
 def cup() -> Solid:
     h, foot = u(1.5, 3.2), u(0.55, 1)
     arc = [(0.9 + 0.7 * np.sin(t), h / 2 + 0.3 * h * np.cos(t), 0) for t in np.linspace(0, np.pi, 6)]
-    handle = _maybe(0.7, *(rod(a, b, 0.11) for a, b in zip(arc, arc[1:], strict=False)))
+    handle = _maybe(0.7, *(rod(a, b, 0.11) for a, b in itertools.pairwise(arc)))
     return join(_vessel([(foot, 0), ((foot + 2) / 3, h / 3), (1, h)]), handle)
 
 
@@ -165,8 +228,13 @@ def desk() -> Solid:
     foot = pick([0, u(0, 0.4)])
     drawers = move(_chest(0.4, h - foot, d, randint(1, 3), 1, foot), w / 2 - 0.2)
     sides = pick([pair(box(0.03, h, d, w / 2)), legs(w, h, d, 0.05)])
-    extras = [_maybe(0.5, box(w, 0.6 * h, 0.02, 0, 0.4 * h, -d / 2)), _maybe(0.2, move(carcass(w, u(0.2, 0.8), 0.25, 2, 3, 0.02, True), 0, h, -d / 3))]
-    wing = _maybe(0.25, box(0.55, 0.03, 1, 0.27 - w / 2, h, d / 2 + 0.5), box(0.55, h, 0.03, 0.27 - w / 2, 0, d / 2 + 1))
+    extras = [
+        _maybe(0.5, box(w, 0.6 * h, 0.02, 0, 0.4 * h, -d / 2)),
+        _maybe(0.2, move(carcass(w, u(0.2, 0.8), 0.25, 2, 3, 0.02, True), 0, h, -d / 3)),
+    ]
+    wing = _maybe(
+        0.25, box(0.55, 0.03, 1, 0.27 - w / 2, h, d / 2 + 0.5), box(0.55, h, 0.03, 0.27 - w / 2, 0, d / 2 + 1)
+    )
     return join(box(w, 0.035, d, y=h), sides, pick([drawers, drawers, pair(drawers), NOTHING]), *extras, wing)
 
 
@@ -178,7 +246,10 @@ def door() -> Solid:
 
 def dresser() -> Solid:
     w, h = u(0.8, 1.6), u(0.75, 1.3)
-    return join(_chest(w, h, u(0.42, 0.58), randint(3, 5), randint(1, 2), pick([0, u(0.03, 0.15)])), _maybe(0.1, box(0.7 * w, 0.8, 0.03, 0, h, -0.2)))
+    return join(
+        _chest(w, h, u(0.42, 0.58), randint(3, 5), randint(1, 2), pick([0, u(0.03, 0.15)])),
+        _maybe(0.1, box(0.7 * w, 0.8, 0.03, 0, h, -0.2)),
+    )
 
 
 def flower_pot() -> Solid:
@@ -189,29 +260,49 @@ def flower_pot() -> Solid:
 
 def glass_box() -> Solid:
     w, h, d = u(0.8, 2), u(0.5, 1.2), u(0.6, 1.1)
-    return join(box(w, h, d), _maybe(0.6, box(0.96 * w, 0.96 * h, 0.96 * d, y=0.02)), _maybe(0.3, box(1.04 * w, 0.06, 1.04 * d)))
+    return join(
+        box(w, h, d), _maybe(0.6, box(0.96 * w, 0.96 * h, 0.96 * d, y=0.02)), _maybe(0.3, box(1.04 * w, 0.06, 1.04 * d))
+    )
 
 
 def guitar() -> Solid:
     w, t = u(0.15, 0.2), u(0.03, 0.11)
-    half = [(0.6 * w, 0), (w, 0.08), (w, 0.18), (0.65 * w, 0.28), (0.8 * w, 0.38), (0.6 * w, u(0.42, 0.52)), (0.03, 0.43)]
+    half = [
+        (0.6 * w, 0),
+        (w, 0.08),
+        (w, 0.18),
+        (0.65 * w, 0.28),
+        (0.8 * w, 0.38),
+        (0.6 * w, u(0.42, 0.52)),
+        (0.03, 0.43),
+    ]
     body = turn(plate([*half, *((-x, z) for x, z in half[::-1])], 0, t), "x", -np.pi / 2)
-    return turn(join(body, box(0.05, u(0.55, 0.65), 0.025, y=0.35), box(0.08, 0.16, 0.02, y=0.92)), "x", pick([0, 0, np.pi / 2]))
+    return turn(
+        join(body, box(0.05, u(0.55, 0.65), 0.025, y=0.35), box(0.08, 0.16, 0.02, y=0.92)), "x", pick([0, 0, np.pi / 2])
+    )
 
 
 def keyboard() -> Solid:
     d, h = u(0.28, 0.45), u(0.015, 0.04)
-    keys = [box(0.04, 0.015, d / 7, x, h, z * d) for x in np.linspace(-0.46, 0.46, 18) for z in np.linspace(-0.36, 0.36, 5)]
+    keys = [
+        box(0.04, 0.015, d / 7, x, h, z * d) for x in np.linspace(-0.46, 0.46, 18) for z in np.linspace(-0.36, 0.36, 5)
+    ]
     return turn(join(box(1, h, d), *keys), "x", u(0, 0.1))
 
 
 def lamp() -> Solid:
     h, r = pick([u(0.3, 0.6), u(1, 1.7)]), u(0.12, 0.25)
-    shade = pick([lathe([(r, 0), (u(0.3, 1) * r, u(0.15, 0.3))]), ball(r, r, r), lathe([(r, 0), (0.8 * r, r / 2), (0.02, r)])])
-    stem = lathe([(0, 0), (u(0.08, 0.17), 0), (0.1, 0.03), (0.012, 0.04), (pick([0.012, u(0.02, 0.1)]), 0.3 * h), (0.012, h)])
+    shade = pick(
+        [lathe([(r, 0), (u(0.3, 1) * r, u(0.15, 0.3))]), ball(r, r, r), lathe([(r, 0), (0.8 * r, r / 2), (0.02, r)])]
+    )
+    stem = lathe(
+        [(0, 0), (u(0.08, 0.17), 0), (0.1, 0.03), (0.012, 0.04), (pick([0.012, u(0.02, 0.1)]), 0.3 * h), (0.012, h)]
+    )
     reach = pick([0, 0, u(0.15, 0.5)])
     standing = join(stem, rod((0, h - 0.01, 0), (reach, h + reach / 2, 0), 0.012), move(shade, reach, h - 0.05))
-    return pick([standing, standing, standing, join(shade, rod((0, 0.1, 0), (0, h, 0), 0.008), box(0.1, 0.03, 0.1, y=h))])
+    return pick(
+        [standing, standing, standing, join(shade, rod((0, 0.1, 0), (0, h, 0), 0.008), box(0.1, 0.03, 0.1, y=h))]
+    )
 
 
 def laptop() -> Solid:
@@ -222,8 +313,14 @@ def laptop() -> Solid:
 def mantel() -> Solid:
     w, h, d, post = u(1.2, 1.9), u(1, 1.4), u(0.15, 0.45), u(0.15, 0.35)
     lintel = u(0.2, 0.4)
-    parts = [pair(box(post, h, d, (w - post) / 2)), box(w, lintel, d, y=h - lintel), box(w + u(0.05, 0.25), 0.06, d + u(0.05, 0.2), y=h)]
-    return join(*parts, _maybe(0.4, box(w + 0.1, 0.05, d + u(0.1, 0.4), z=0.1)), _maybe(0.35, box(w, h, 0.02, z=-d / 2)))
+    parts = [
+        pair(box(post, h, d, (w - post) / 2)),
+        box(w, lintel, d, y=h - lintel),
+        box(w + u(0.05, 0.25), 0.06, d + u(0.05, 0.2), y=h),
+    ]
+    return join(
+        *parts, _maybe(0.4, box(w + 0.1, 0.05, d + u(0.1, 0.4), z=0.1)), _maybe(0.35, box(w, h, 0.02, z=-d / 2))
+    )
 
 
 def monitor() -> Solid:
@@ -247,14 +344,31 @@ def person() -> Solid:
         elbow = shoulder + 0.3 * np.array([side * np.sin(out), -np.cos(out), u(-0.3, 0.3)])
         hand = elbow + 0.33 * np.array([side * np.sin(out), -np.cos(out) * u(0, 1), u(0, 0.7)])
         heel = (side * u(0.08, 0.22), 0, stride)
-        parts += [rod(shoulder, elbow, 0.05), rod(elbow, hand, 0.04), rod((0.09 * side, 0.95, 0), heel, 0.09, 0.05), box(0.09, 0.07, 0.25, heel[0], 0, stride + 0.06)]
+        parts += [
+            rod(shoulder, elbow, 0.05),
+            rod(elbow, hand, 0.04),
+            rod((0.09 * side, 0.95, 0), heel, 0.09, 0.05),
+            box(0.09, 0.07, 0.25, heel[0], 0, stride + 0.06),
+        ]
     return join(*parts)
 
 
 def piano() -> Solid:
     h, d, tail = u(1, 1.35), u(0.3, 0.45), u(1.3, 2.1)
-    upright = join(box(1.5, h, d), box(1.5, 0.12, 0.3, 0, 0.62, d / 2 + 0.15), pair(box(0.07, 0.62, pick([0.07, 0.3]), 0.7, 0, d / 2 + 0.2)))
-    outline = [(0, 0), (1.5, 0), (1.5, -0.35 * tail), (0.95, -0.6 * tail), (0.75, -0.95 * tail), (0.3, -tail), (0, -0.9 * tail)]
+    upright = join(
+        box(1.5, h, d),
+        box(1.5, 0.12, 0.3, 0, 0.62, d / 2 + 0.15),
+        pair(box(0.07, 0.62, pick([0.07, 0.3]), 0.7, 0, d / 2 + 0.2)),
+    )
+    outline = [
+        (0, 0),
+        (1.5, 0),
+        (1.5, -0.35 * tail),
+        (0.95, -0.6 * tail),
+        (0.75, -0.95 * tail),
+        (0.3, -tail),
+        (0, -0.9 * tail),
+    ]
     posts = [box(0.09, 0.62, 0.09, x, 0, z) for x, z in ((0.08, 0), (1.42, 0), (0.4, -0.85 * tail))]
     lid = move(turn(plate(outline, 0, 0.025), "z", pick([0, u(0.4, 0.7), u(0.4, 0.7)])), y=0.95)
     grand = join(plate(outline, 0.62, 0.32), *posts, lid, box(1.5, 0.12, 0.25, 0.75, 0.62, 0.12))
@@ -262,7 +376,10 @@ def piano() -> Solid:
 
 
 def plant() -> Solid:
-    return join(_foliage(u(0.4, 1.3), u(0.15, 0.6)), _maybe(0.5, move(_vessel([(u(0.06, 0.1), 0), (u(0.1, 0.14), 0.18)]), y=-0.16)))
+    return join(
+        _foliage(u(0.4, 1.3), u(0.15, 0.6)),
+        _maybe(0.5, move(_vessel([(u(0.06, 0.1), 0), (u(0.1, 0.14), 0.18)]), y=-0.16)),
+    )
 
 
 def radio() -> Solid:
@@ -276,13 +393,27 @@ def range_hood() -> Solid:
     lip, slope, flue, d = u(0.03, 0.12), pick([0.01, u(0.1, 0.45), u(0.1, 0.45)]), u(0.13, 0.22), u(0.5, 0.7)
     levels = [(0.5, d, 0), (0.5, d, lip), (flue, 0.3, lip + slope), (flue, 0.3, lip + slope + u(0.15, 0.8))]
     offset = pick([0, 0, 0.5])
-    return skin(np.array([[(-x, y, -offset * z), (x, y, -offset * z), (x, y, z - offset * z), (-x, y, z - offset * z)] for x, z, y in levels]))
+    return skin(
+        np.array(
+            [
+                [(-x, y, -offset * z), (x, y, -offset * z), (x, y, z - offset * z), (-x, y, z - offset * z)]
+                for x, z, y in levels
+            ]
+        )
+    )
 
 
 def sink() -> Solid:
     w, h, d = u(0.4, 0.75), u(0.12, 0.25), u(0.38, 0.55)
     basin = _basin(w, h, d, u(0.04, 0.14))
-    below = pick([NOTHING, NOTHING, lathe([(0.13, -0.65), (0.08, -0.5), (0.1, 0)]), move(_chest(w + 0.2, 0.7, d, 1, 2, 0), y=h - 0.72)])
+    below = pick(
+        [
+            NOTHING,
+            NOTHING,
+            lathe([(0.13, -0.65), (0.08, -0.5), (0.1, 0)]),
+            move(_chest(w + 0.2, 0.7, d, 1, 2, 0), y=h - 0.72),
+        ]
+    )
     return join(pick([basin, basin, pair(move(basin, w / 2))]), below, _maybe(0.9, _tap(h, -0.45 * d)))
 
 
@@ -291,14 +422,21 @@ def sofa() -> Solid:
     seats, back = randint(2, 3), u(0.7, 0.95)
     cushions = [box(0.96 * w / seats, 0.13, 0.75 * d, ((k + 0.5) / seats - 0.5) * w, h, 0.12 * d) for k in range(seats)]
     parts = [box(w, h - foot, d, y=foot), box(w, back - foot, u(0.15, 0.3), 0, foot, -0.4 * d), legs(w, foot, d, 0.06)]
-    corner = _maybe(0.2, box(0.8, h + 0.1, 1, w / 2 - 0.4, 0, d / 2 + 0.5), _maybe(0.6, box(0.2, back, d + 1, w / 2, 0, 0.5)))
-    return join(*parts, _maybe(0.7, *cushions), _maybe(0.85, pair(box(arm, u(0.48, 0.7), d, (w + arm) / 2, foot))), corner)
+    corner = _maybe(
+        0.2, box(0.8, h + 0.1, 1, w / 2 - 0.4, 0, d / 2 + 0.5), _maybe(0.6, box(0.2, back, d + 1, w / 2, 0, 0.5))
+    )
+    return join(
+        *parts, _maybe(0.7, *cushions), _maybe(0.85, pair(box(arm, u(0.48, 0.7), d, (w + arm) / 2, foot))), corner
+    )
 
 
 def stairs() -> Solid:
     count, w, rise, run = randint(4, 16), u(0.8, 1.6), u(0.16, 0.21), u(0.22, 0.3)
     solid, thickness = u(0, 1) < 0.35, pick([0.04, rise])
-    steps = [box(w, (k + 1) * rise, run, z=-k * run) if solid else box(w, thickness, run, 0, k * rise, -k * run) for k in range(count)]
+    steps = [
+        box(w, (k + 1) * rise, run, z=-k * run) if solid else box(w, thickness, run, 0, k * rise, -k * run)
+        for k in range(count)
+    ]
     posts = [box(0.03, 0.9, 0.03, w / 2, k * rise, -k * run) for k in range(count)]
     rail = _maybe(0.4, pair(join(*posts, rod((w / 2, 0.9, 0), (w / 2, 0.9 + count * rise, -count * run), 0.03))))
     tread = join(box(0.9, 0.04, 0.3, 0.45), _maybe(0.6, box(0.03, 0.9, 0.03, 0.9)))
@@ -309,7 +447,10 @@ def stairs() -> Solid:
 def stool() -> Solid:
     r, h, t = u(0.15, 0.21), u(0.4, 0.85), u(0.012, 0.025)
     seat = lathe([(r, h), (r, h + u(0.03, 0.08))], pick([4, 14, 14]), caps=True)
-    splayed = join(around(rod((u(1, 1.4) * r, 0, 0), (0.7 * r, h, 0), t), randint(3, 4)), _maybe(0.7, lathe([(r, 0.3 * h), (r, 0.3 * h + 0.04)])))
+    splayed = join(
+        around(rod((u(1, 1.4) * r, 0, 0), (0.7 * r, h, 0), t), randint(3, 4)),
+        _maybe(0.7, lathe([(r, 0.3 * h), (r, 0.3 * h + 0.04)])),
+    )
     return join(seat, pick([splayed, _support(2 * r, h, 2 * r, 2 * t)]))
 
 
@@ -325,16 +466,24 @@ def table() -> Solid:
 
 def tent() -> Solid:
     h, d, wall = u(0.9, 1.7), u(1, 1.6), pick([0, u(0.3, 0.9)])
-    ridge = skin(np.array([[(-1, 0, z), (1, 0, z), (1, wall, z), (0, h, z), (-1, wall, z)] for z in (-d, d)]), caps=u(0, 1) < 0.7)
-    dome = lathe([(0, 0), *((np.cos(t), 0.8 * h * np.sin(t)) for t in np.linspace(0, np.pi / 2, 5))], pick([4, 6, 14])) * [1, 1, d]
+    ridge = skin(
+        np.array([[(-1, 0, z), (1, 0, z), (1, wall, z), (0, h, z), (-1, wall, z)] for z in (-d, d)]), caps=u(0, 1) < 0.7
+    )
+    dome = lathe(
+        [(0, 0), *((np.cos(t), 0.8 * h * np.sin(t)) for t in np.linspace(0, np.pi / 2, 5))], pick([4, 6, 14])
+    ) * [1, 1, d]
     marquee = join(lathe([(1, pick([0, 0.9])), (1, 1), (0, 1 + h / 2)], pick([4, 8])), legs(1.9, 1, 1.9, 0.04))
     return pick([ridge, dome, marquee])
 
 
 def toilet() -> Solid:
     d, h = u(0.22, 0.3), u(0.36, 0.44)
-    pan = lathe([(0, 0), (u(0.55, 0.8), 0), (0.55, 0.4 * h), (0.95, 0.8 * h), (1, h), (0.75, h), (0.5, 0.6 * h), (0, 0.5 * h)]) * [0.19, 1, d]
-    lid = _maybe(0.8, move(turn(ball(0.19, 0.015, 0.9 * d, z=0.9 * d), "x", pick([0, 0, -1.55])), 0, h + 0.02, -0.8 * d))
+    pan = lathe(
+        [(0, 0), (u(0.55, 0.8), 0), (0.55, 0.4 * h), (0.95, 0.8 * h), (1, h), (0.75, h), (0.5, 0.6 * h), (0, 0.5 * h)]
+    ) * [0.19, 1, d]
+    lid = _maybe(
+        0.8, move(turn(ball(0.19, 0.015, 0.9 * d, z=0.9 * d), "x", pick([0, 0, -1.55])), 0, h + 0.02, -0.8 * d)
+    )
     tank = _maybe(0.9, box(u(0.34, 0.5), u(0.3, 0.45), u(0.15, 0.22), 0, h, -d - 0.08))
     return join(pan, lid, tank, box(u(0.18, 0.3), h, 0.3, z=-d))
 
@@ -347,7 +496,9 @@ def tv_stand() -> Solid:
 
 def vase() -> Solid:
     belly, at, neck = u(0.18, 0.45), u(0.2, 0.65), u(0.25, 0.8)
-    radii = np.interp(np.linspace(0, 1, 13), [0, at, (at + 2) / 3, 1], belly * np.array([u(0.35, 0.8), 1, neck, neck * u(0.9, 1.6)]))
+    radii = np.interp(
+        np.linspace(0, 1, 13), [0, at, (at + 2) / 3, 1], belly * np.array([u(0.35, 0.8), 1, neck, neck * u(0.9, 1.6)])
+    )
     radii[1:-1] = (radii[:-2] + radii[1:-1] + radii[2:]) / 3
     return _vessel(list(zip(radii, np.linspace(0, 1, 13), strict=True)), pick([4, 14, 14, 14, 14]))
 
@@ -369,7 +520,11 @@ def trash_can() -> Solid:
 
 
 def pillow() -> Solid:
-    return turn(lathe([(0, -1), (0.6, -0.8), (1, 0), (0.6, 0.8), (0, 1)], 4) * [1, u(0.2, 0.4), u(0.6, 1)], "x", pick([0, u(0, 1.5)]))
+    return turn(
+        lathe([(0, -1), (0.6, -0.8), (1, 0), (0.6, 0.8), (0, 1)], 4) * [1, u(0.2, 0.4), u(0.6, 1)],
+        "x",
+        pick([0, u(0, 1.5)]),
+    )
 
 
 MAKERS: dict[str, Callable[[], Solid]] = {

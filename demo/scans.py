@@ -36,10 +36,10 @@ def split(items: Sequence[Item]) -> dict[str, dict[str, list[Item]]]:
 
 
 def scan(mesh: trimesh.Trimesh, rng: np.random.Generator, count: int = 1024) -> np.ndarray:
-    """What one camera sees of the mesh and of the floor around it, with one part hidden behind something else."""
+    """What one camera sees of the mesh and often of some floor, with one part hidden behind something else."""
     points = normalize(trimesh.sample.sample_surface(mesh, 60_000, seed=rng.integers(2**31))[0])
     low, high = points.min(0), points.max(0)
-    floor = rng.uniform(low - 0.15, high + 0.15, (10_000, 3))
+    floor = rng.uniform(low - 0.05, high + 0.05, (rng.choice([0, 1000, 3000]), 3))
     floor[:, 1] = low[1]
     points = np.concatenate([points, floor])
     azimuth, elevation = rng.uniform(-1.2, 1.2), rng.uniform(0.2, 0.7)

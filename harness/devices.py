@@ -19,7 +19,7 @@ from .errors import UserError
 from .storage import cache_dir
 
 HOST_BUDGET = 2 * 2**30  # bytes of stored features that may stay in host memory
-ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def pick(name: str = "auto") -> torch.device:
@@ -79,7 +79,7 @@ def slices(total: int, step: int) -> list[slice]:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. In fp32 on an x86 CPU, oneDNN computes it: that uses AVX-512 on any processor, MKL on Intel's only."""
+    """F.linear. In fp32 on a CPU with AVX-512, oneDNN computes it, because MKL uses that only on Intel's processors."""
     if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 2**14 and not torch.is_autocast_enabled("cpu"):
         return _OneDnnLinear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
     return F.linear(x, weight, bias)

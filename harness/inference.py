@@ -45,7 +45,9 @@ def classes_and_prompts(config: Any, run: Saved | None) -> tuple[list[str], list
         classes = run.classes
     else:
         file = Path(config.prompts)
-        classes = list(lookup.read_prompts(file if file.is_file() else Path(lookup.__file__).with_name("modelnet40.json")))
+        classes = list(
+            lookup.read_prompts(file if file.is_file() else Path(lookup.__file__).with_name("modelnet40.json"))
+        )
     known = {lookup.key(name): name for name in run.classes} if run else {}
     classes = [known.get(lookup.key(name), name) for name in classes]
     if len({lookup.key(name) for name in classes}) < max(2, len(classes)):
@@ -59,7 +61,9 @@ class Reader:
 
     def __init__(self, config: Any) -> None:
         self.config, self.failed = config, 0
-        self.paths = [file for path in map(Path, config.files) for file in (_shapes_in(path) if path.is_dir() else [path])]
+        self.paths = [
+            file for path in map(Path, config.files) for file in (_shapes_in(path) if path.is_dir() else [path])
+        ]
         if not self.paths:
             raise UserError(f"No files to read. Name some, or a folder that holds {' '.join(sorted(SUFFIXES))}.")
 

@@ -86,7 +86,9 @@ def paired(first: dict[str, tuple[str, bool]], second: dict[str, tuple[str, bool
     from scipy.stats import binomtest
 
     if strays := sorted(first.keys() ^ second.keys()):
-        raise UserError(f"The files cover different samples: {len(strays)} ids, such as {strays[0]!r}, are in only one.")
+        raise UserError(
+            f"The files cover different samples: {len(strays)} ids, such as {strays[0]!r}, are in only one."
+        )
     # One tool may write names and the other numbers, but each class must have one counterpart.
     labels = {(first[name][0], second[name][0]) for name in first}
     if any(len({pair[side] for pair in labels}) < len(labels) for side in (0, 1)):

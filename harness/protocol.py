@@ -115,7 +115,8 @@ class Task:
 
 def prompts_for(classes: list[str], shipped: str | None, config: Any, run: "Saved | None") -> list[list[str]]:
     """Each class's sentences. A run remembers its own, so it needs neither its prompt file nor WordNet again."""
-    source, known = config.prompts, {}
+    source = config.prompts
+    known: dict[str, list[str]] = {}
     if run and source == run.config["prompts"]:
         source = source if source in ("template", "wordnet") else "shipped"
         known = run.results["prompts"] if shipped == run.results["prompt_list"] else {}

@@ -35,7 +35,11 @@ TITLES = {
     "other": "Runs outside the tables",
 }
 PLOTTED = {"table4", "table7", "figure3"}
-TIMED = {"table13": ("one_sample", "ms a sample", 1000), "table19": ("train", "seconds", 1), "plus": ("train", "seconds", 1)}
+TIMED = {
+    "table13": ("one_sample", "ms a sample", 1000),
+    "table19": ("train", "seconds", 1),
+    "plus": ("train", "seconds", 1),
+}
 PART_NAMES = {"base": "Base", "new": "New", "hm": "HM", "all": "All classes"}
 
 Cell = list[Results | None]  # a run for each seed; None where it is missing
@@ -49,7 +53,10 @@ def report(folder: Path, /) -> None:
         raise UserError(f"{folder} holds no runs. Name the folder that contains them, such as runs.")
     sections = ["# Results", "Mean ± population standard deviation over the seeds. HM is that of the mean accuracies."]
     for name, table in tables.items():
-        sections += [f"## {TITLES.get(name) or text(name)}", _paired(table) if name == "table8" else _scores(name, table)]
+        sections += [
+            f"## {TITLES.get(name) or text(name)}",
+            _paired(table) if name == "table8" else _scores(name, table),
+        ]
         if name in PLOTTED and (series := _series(table, with_zero_shot=name == "table4")):
             plots.chart(series, TITLES[name], folder / f"{name}.png")
             sections.append(f"![{TITLES[name]}]({name}.png)")
@@ -66,7 +73,7 @@ def compare(first: Path, second: Path, /) -> None:
 
 def _tables(folder: Path) -> dict[str, Table]:
     found = sorted(path.parent for path in folder.rglob(RESULTS))
-    results = {run: read_results(run) | {"folder": run} for run in found}
+    results: dict[Path, Results] = {run: read_results(run) | {"folder": run} for run in found}
     tables: dict[str, Table] = defaultdict(lambda: defaultdict(list))
     for plan in (folder / PLANS).glob("*.json"):
         for cell in json.loads(plan.read_text(encoding="utf-8")):
@@ -109,7 +116,7 @@ def _scores(name: str, table: Table) -> str:
         line = {"Setting": text(row), "On": text(column), **dict.fromkeys(PART_NAMES.values(), "")}
         line |= {PART_NAMES[part]: f"{m:.2f} ± {s:.2f}" if done[1:] else f"{m:.2f}" for part, (m, s) in ours.items()}
         line["Zero-shot"] = " / ".join(f"{m:.2f}" for m, _ in _summary(cell, "zero_shot").values())
-        line["Paper"] = " / ".join(f"{v:.2f}" for v in (done and published.figures(done[0]) or {}).values())
+        line["Paper"] = " / ".join(f"{v:.2f}" for v in ((done and published.figures(done[0])) or {}).values())
         if name in TIMED:
             key, unit, factor = TIMED[name]
             times = [run["seconds"][key] for run in done if key in run["seconds"]]

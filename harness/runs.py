@@ -118,8 +118,8 @@ class Log:
             for parameter, value in zip(tuned, saved["tuned"], strict=True):
                 parameter.data.copy_(value)
             say(f"Resuming after epoch {done}.")
-        epochs = range(done, count)
-        for epoch in (bar := progress(epochs, "training", total=count, initial=done) if self.path else epochs):
+        bar: Any = progress(range(done, count), "training", total=count, initial=done) if self.path else range(count)
+        for epoch in bar:
             yield epoch
             losses, self._pending = torch.stack(self._pending).tolist(), []
             if not (all(map(math.isfinite, losses)) and torch.stack([p.isfinite().all() for p in tuned]).all()):
@@ -127,7 +127,7 @@ class Log:
             self.losses += losses
             if self.path:
                 bar.set_postfix(loss=statistics.mean(losses), refresh=False)
-                state = {"tuned": [p.detach() for p in tuned], "optimizer": optimizer.state_dict()}
+                state: dict[str, Any] = {"tuned": [p.detach() for p in tuned], "optimizer": optimizer.state_dict()}
                 state |= {"identity": self.identity, "epochs": epoch + 1, "losses": self.losses}
                 with atomic(self.path) as scratch:
                     torch.save(state | {"seconds": self.elapsed()}, scratch)

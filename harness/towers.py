@@ -65,7 +65,11 @@ class Towers:
         def encode(batch: list[str]) -> Tensor:
             import open_clip
 
-            return self._loaded[0].encode_text(open_clip.tokenize(batch).to(self.device))
+            # No token attends to a later one, so the padding after the longest sentence can go.
+            model, tokens = self._loaded[0], open_clip.tokenize(batch).to(self.device)
+            n = int(tokens.argmax(1).max()) + 1
+            cropped = {"positional_embedding": model.positional_embedding[:n], "attn_mask": model.attn_mask[:n, :n]}
+            return torch.func.functional_call(model, cropped, kwargs={"text": tokens[:, :n]})[1]
 
         return self._cached(sentences, encode, "prompts")
 

@@ -27,7 +27,7 @@ class Shape(NamedTuple):
 
 
 FULL_MODEL = [Shape(batch, points) for points in (1024, 2048, 8192, 10_000) for batch in (1, 5, 512)]
-SMALL_MODEL = [Shape(64, 1024, 64, 24), Shape(512, 1024, 64, 16)]
+SMALL_MODEL = [Shape(64, 1024, 32, 32), Shape(512, 1024, 32, 32)]
 UNTUNED = [Shape(3, 777, 100, 20), Shape(37, 3001, 256, 32), Shape(2, 50_000)]
 QUICK = [Shape(2, 256, 16, 8)]
 

@@ -1,0 +1,28 @@
+"""How well CLIP recognises single renders: `python -m refine3d.renders.score --data-root DIR`."""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+import tyro
+
+import refine3d
+
+from ..harness.protocol import Task
+from .library import cameras_of, renders_of
+
+
+def score(data_root: Path, data: str = "modelnet40", renderer: Literal["builtin", "blender"] = "builtin") -> None:
+    """Classify one render of each val shape with OpenAI CLIP and the shipped prompts."""
+    config = refine3d.Evaluation(data=data, data_root=data_root, split="val", protocol="all-classes")
+    model, (part,) = refine3d.load("tiny"), Task(config).parts
+    z_image = model.encode_image(renders_of(part.clouds, 1, renderer))
+    right = ((z_image @ model.encode_classes(part.prompts).T).argmax(1).cpu() == part.labels).float()
+    print(f"{len(right)} renders: {right.mean():.1%}")
+    elevations = torch.tensor([15 * (cameras_of(cloud[:, :3], 1)[0] % 3) for cloud in part.clouds])
+    for elevation in elevations.unique():
+        print(f"  from {elevation} degrees up: {right[elevations == elevation].mean():.1%}")
+
+
+if __name__ == "__main__":
+    tyro.cli(score)

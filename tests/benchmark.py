@@ -1,0 +1,122 @@
+"""Times the whole method against the plain PyTorch oracle, with full-size weights: `python -m tests.benchmark`."""
+
+import argparse
+import dataclasses
+
+import torch
+
+import refine3d
+from refine3d.harness import devices, runs
+from refine3d.kernels.benchmark import columns, parse_shape, print_row
+from refine3d.kernels.timing import compare, machine, matmul_rate
+from tests import oracle
+from tests.stand_in_model import SMALL, load_state, sphere, targets, ulip_state
+
+POINTS = (1024, 2048, 8192, 10_000)
+UNTUNED = ["3x777", "7x3001"]
+# Forward passes; the objects and views of a training step; and those of a 20-epoch run.
+SIZES = {
+    "gpu": ([f"{b}x{n}" for n in POINTS for b in (1, 5, 512)] + UNTUNED, (32, 16), (128, 16)),
+    "cpu": ([f"{b}x{n}" for n in POINTS for b in (1, 5)] + ["32x1024"] + UNTUNED, (2, 16), (2, 2)),
+    "quick": (["2x128"], (2, 2), (2, 2)),
+}
+
+
+class Baseline:
+    """The oracle, in pieces that fit memory."""
+
+    def __init__(self, state, device, groups, mixed=False):
+        state = {key: tensor.to(device) for key, tensor in state.items()}
+        self.model = oracle.Oracle(state, groups, heads=len(state["module.pc_projection"]) // 128, fused_attention=mixed)
+        self.tuned, self.mixed = self.model.tune(self.model.depth - 1), mixed
+        self.piece = 128 if device.type == "cuda" else 4
+
+    def embed(self, clouds):
+        with torch.autocast(clouds.device.type, torch.bfloat16, enabled=self.mixed):
+            return self.model(clouds).float()
+
+    @torch.no_grad()
+    def forward(self, clouds):
+        return torch.cat([self.embed(piece) for piece in clouds.split(self.piece)])
+
+    def train(self, clouds, labels, z_text, z_image, config):
+        optimizer = torch.optim.SGD(self.tuned, config.lr, config.momentum, weight_decay=config.weight_decay)
+        for _ in range(config.epochs):
+            for batch in torch.randperm(len(clouds), device=clouds.device).split(config.batch_size):
+                owners = torch.arange(len(batch), device=clouds.device).repeat_interleave(config.views)
+                for objects in owners.split(self.piece):
+                    z = self.embed(oracle.augment(clouds[batch][objects]))
+                    loss = oracle.loss(z, objects, labels[batch], z_text, z_image[batch, 0])
+                    (loss * len(objects) / len(owners)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def classify(self, cloud, z_text):
+        views = torch.cat([cloud, oracle.augment(cloud.expand(4, -1, -1))])
+        confidence, votes = (self.forward(views) @ z_text.T / 0.07).softmax(1).max(1)
+        return votes[confidence.topk(3).indices].mode().values
+
+
+def operations(encoder):
+    """The floating-point operations of our matrix products in the patch encoder, and in one block."""
+    hidden, tokens, width = encoder.patches.fc1.out_features, encoder.groups + 1, encoder.width
+    return 2 * encoder.groups * encoder.group_size * 14 * hidden**2, 2 * tokens * (12 * width**2 + 2 * tokens * width)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmark", description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--sizes", nargs="+", type=parse_shape, metavar="BATCHxPOINTS", help="only these forward passes")
+    parser.add_argument("--seconds", type=float, default=3, help="the least time spent on a row")
+    parser.add_argument("--quick", action="store_true", help="a small model at small sizes, to see that it runs")
+    args = parser.parse_args(argv)
+    device, seconds = devices.pick(args.device), 0 if args.quick else args.seconds
+    on_gpu = device.type == "cuda"
+    forwards, step, run = SIZES["quick" if args.quick else "gpu" if on_gpu else "cpu"]
+    state, groups = (ulip_state(**SMALL), 16) if args.quick else (ulip_state(), 512)
+
+    devices.keep_freed_memory()  # as the commands do; the baseline gains from it too
+    model = load_state(state, groups, device=args.device)
+    baselines = {"baseline": Baseline(state, device, groups)}
+    baselines |= {"bf16 baseline": Baseline(state, device, groups, mixed=True)} if on_gpu or args.quick else {}
+    rate = matmul_rate(device, torch.bfloat16 if on_gpu else torch.float32, seconds / 3)
+    patches, block = operations(model.encoder)
+    forward = patches + len(model.encoder.blocks) * block
+    print(f"{machine(device)}; matmul at {rate / 1e9:,.0f} GFLOP/s\n")
+    rows = []
+
+    def row(name, work, ours, theirs):
+        contenders = {"ours": ours} | {key: lambda each=each: theirs(each) for key, each in baselines.items()}
+        results = compare(contenders, device, seconds)
+        share = work / results["ours"].seconds / rate
+        print_row({"what": name} | columns(results) | {"share of matmul rate": f"{share:.0%}"}, header=not rows)
+        rows.append(results)
+
+    def training(name, objects, views, epochs, views_once=False):
+        config = refine3d.Config(data="", views=views, epochs=epochs, lr=1e-5)
+        inputs = [tensor.to(device) for tensor in (sphere(objects, 1024), *targets(objects))]
+
+        def ours():
+            with devices.repeatable(device):
+                refine3d.fine_tune(model, *inputs, dataclasses.replace(config, views_once=views_once), runs.Log())
+
+        work = objects * views * ((forward - block) * (1 if views_once else epochs) + 3 * block * epochs)
+        row(f"{name}, {objects} objects x {views} views", work, ours, lambda each: each.train(*inputs, config))
+
+    for batch, points, *_ in args.sizes or map(parse_shape, forwards):
+        x = sphere(batch, points).to(device)
+        name = f"forward, {batch} x {points:,} points"
+        row(name, batch * forward, lambda x=x: model.encode_points(x), lambda each, x=x: each.forward(x))
+    if not args.sizes:
+        cloud, z_text, config = sphere(1, 1024).to(device), targets(1)[1].to(device), refine3d.Inference()
+        ours = lambda: refine3d.classify(model, cloud, list("abcd"), z_text, config)  # noqa: E731
+        row("one sample with 5-view TTA", 5 * forward, ours, lambda each: each.classify(cloud, z_text))
+        training("training step", *step, epochs=1)
+        training("20 epochs, views drawn once", *run, epochs=20, views_once=True)
+        if on_gpu:
+            training("20 epochs", *run, epochs=20)
+    return rows
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""Run folders: what they hold, and that nothing in them is lost."""
+
+import csv
+import json
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import refine3d
+from refine3d import UserError
+from refine3d.harness import backbones, runs, storage, towers
+from tests.commands import COMMAND, QUICK, QUICK_DEMO, ROOT, run
+from tests.stand_in_model import sphere
+
+
+def results(folder):
+    return json.loads((Path(folder) / "results.json").read_text())
+
+
+def contents(folder):
+    return {name: (Path(folder) / name).read_bytes() for name in ("tuned.safetensors", "predictions.csv")}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "demo"
+    refine3d.main([*QUICK_DEMO, "--out", str(folder)])
+    return folder
+
+
+def test_the_demo_learns_with_no_download(cli):
+    with mock.patch.object(towers.Towers, "build", side_effect=AssertionError("CLIP was loaded")):
+        output = cli("train", "--data", "demo", "--views", "4", "--views-once", "--split", "val", "--out", "run")
+    saved = results("run")
+    assert saved["accuracy"]["base"] >= saved["zero_shot"]["base"] + 10
+    assert "demo, base-to-new, backbone tiny" in output and f"{saved['accuracy']['hm']:.2f}" in output
+
+
+def test_a_folder_holds_what_the_manual_says(finished):
+    saved = results(finished)
+    assert {path.name for path in finished.glob("[!.]*")} == {*contents(finished), "results.json", "summary.png"}
+    assert all(key.startswith("blocks.5.") for key in storage.read_tensors(finished / "tuned.safetensors")[0])
+    assert len(saved["shots"]["indices"]) == 10 and saved["format"] == 1
+    with (finished / "predictions.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    base, new = (
+        100 * sum(row["label"] == row["prediction"] for row in rows if row["part"] == part) / 150
+        for part in ("base", "new")
+    )
+    assert saved["accuracy"] == pytest.approx({"base": base, "new": new, "hm": 2 * base * new / (base + new)})
+
+
+def test_eval_repeats_the_figures_of_train(finished, cli):
+    cli("eval", "--data", "demo", "--run", finished, "--out", "tuned")
+    cli("eval", "--data", "demo", "--backbone", "tiny", "--test-views", "1", "--out", "untuned")
+    assert results("tuned")["accuracy"] == results(finished)["accuracy"]
+    assert results("untuned")["accuracy"] == results(finished)["zero_shot"]
+
+
+def test_a_finished_run_is_skipped_and_never_overwritten(finished, cli):
+    before = {path: path.read_bytes() for path in finished.glob("[!.]*")}
+    assert "zero-shot" in cli(*QUICK_DEMO, "--out", finished)
+    for other in [*QUICK_DEMO, "--seed", "2"], ["eval", "--data", "demo", "--run", finished]:
+        with pytest.raises(SystemExit, match="holds a run with other settings"):
+            cli(*other, "--out", finished)
+    assert before == {path: path.read_bytes() for path in finished.glob("[!.]*")}
+
+
+def test_a_run_killed_again_and_again_ends_with_the_same_result(tmp_path):
+    command, folder = [*COMMAND, *QUICK_DEMO, "--epochs", "30", "--out"], tmp_path / "killed"
+    run(*command, tmp_path / "whole")
+    for sign in "progress.pt", "tuned.safetensors":  # while it trains, and while it tests
+        with subprocess.Popen([*command, folder], stderr=subprocess.DEVNULL) as process:
+            while not (folder / sign).exists() and process.poll() is None:
+                time.sleep(0.005)
+            process.kill()
+        assert not (folder / "results.json").exists()
+    with pytest.raises(UserError, match="unfinished"):
+        refine3d.load(folder)
+    run(*command, folder)
+    assert contents(folder) == contents(tmp_path / "whole")
+    assert results(folder)["losses"] == results(tmp_path / "whole")["losses"]
+
+
+def test_two_processes_share_an_empty_cache(tmp_path, monkeypatch):
+    """With --up z no render is shipped, so both write the same new files."""
+    monkeypatch.setenv("REFINE3D_CACHE", str(tmp_path / "cache"))
+    command = [*COMMAND, *QUICK_DEMO, "--shots", "1", "--up", "z", "--out"]
+    processes = [subprocess.Popen([*command, tmp_path / name]) for name in "ab"]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert sorted(path.suffix for path in (tmp_path / "cache").rglob("*.*")) == [".npy"] * 5 + [".png"] * 5
+
+
+def test_two_runs_cannot_write_one_folder(tmp_path, cli):
+    from filelock import FileLock
+
+    with FileLock(tmp_path / "run/.lock"), pytest.raises(SystemExit, match="Another process"):
+        cli(*QUICK_DEMO, "--out", "run")
+
+
+def test_a_cache_key_follows_the_content_and_the_towers():
+    from PIL import Image
+
+    clip, other = towers.openai_clip("cpu"), towers.Towers("ViT-B-16", "laion", "cpu")
+    black, dotted = Image.new("L", (8, 8)), Image.new("L", (8, 8))
+    dotted.putpixel((3, 3), 1)
+    assert len({each.key(item) for each in (clip, other) for item in ("a cup", "a cup.", black, dotted)}) == 8
+
+
+def test_a_changed_prompt_file_makes_another_run(cli, cheap, tmp_path):
+    for sentence in "a bed", "a cot":
+        (tmp_path / "prompts.json").write_text(json.dumps({"bed": sentence}))
+        cli("eval", "--data", "demo", "--test-views", "1", "--split", "val", "--prompts", "prompts.json")
+    assert len(list(tmp_path.glob("runs/*"))) == 2
+
+
+def test_a_run_refuses_another_backbone(finished, tmp_path):
+    state, metadata = storage.read_tensors(backbones.TINY)
+    storage.write_tensors(tmp_path / "same.safetensors", state, **metadata)
+    storage.write_tensors(tmp_path / "other.safetensors", state | {"cls_token": state["cls_token"] + 1e-3}, **metadata)
+    assert refine3d.load(finished, backbone=str(tmp_path / "same.safetensors")).run
+    with pytest.raises(UserError, match="tuned from other weights"):
+        refine3d.load(finished, backbone=str(tmp_path / "other.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("results.json", b'{"format": 99}', "later ReFine3D"),
+        ("results.json", b"{", "damaged"),
+        ("tuned.safetensors", b"", "Cannot read"),
+        ("tuned.safetensors", b"\x02\0\0\0\0\0\0\0{}", "not the file that this run wrote"),
+    ],
+)
+def test_a_damaged_run_is_named(finished, tmp_path, file, content, message):
+    (shutil.copytree(finished, tmp_path / "run") / file).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        refine3d.load(tmp_path / "run")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    storage.write_text(tmp_path / "file", "old")
+    with pytest.raises(OSError, match="full"), storage.atomic(tmp_path / "file") as scratch:
+        scratch.write_text("half")
+        raise OSError("full")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--shots", "0"], "--shots cannot be 0"),
+        (["--lr", "nan"], "--lr cannot be nan"),
+        (["--lr", "1e30"], "stopped being finite"),
+        (["--device", "cuda:9"], "cannot use device"),
+        (["--data", "nowhere"], "neither a folder nor a data set"),
+        (["--prompts", "none.json"], "No prompt file"),
+    ],
+)
+def test_an_impossible_setting_gets_one_message(cli, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        cli("train", "--data", "demo", *QUICK, *flags)
+
+
+def test_a_run_of_format_1_opens_whole(cli):
+    """tests/format1 is never written again: it stands for what users have stored."""
+    folder = ROOT / "tests/format1"
+    model = refine3d.load(folder)
+    assert not torch.allclose(*(each.encode_points(sphere(1, 1024)) for each in (model, refine3d.load("tiny"))))
+    cli("eval", "--data", "demo", "--run", folder, "--out", "again")
+    assert results("again")["accuracy"] == pytest.approx(runs.read_results(folder)["accuracy"], abs=1)
+    shutil.copytree(folder, "runs/old")
+    assert f"{results(folder)['accuracy']['base']:.2f}" in cli("report", "runs")

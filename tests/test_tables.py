@@ -1,0 +1,99 @@
+"""run_all.sh, the sweep behind it, and the report."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from refine3d import PointBERT
+from refine3d.harness import published, report, storage
+from tests import stand_in_data
+from tests.commands import ROOT
+
+TABLES = re.search(r'PAPER="(.*)"', (ROOT / "run_all.sh").read_text())[1].split()
+TOY = "--shots 1 --views 1 --epochs 1 --test-views 2 --points 64"
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    """The environment in which run_all.sh trains a toy backbone on stand-in files."""
+    folder = tmp_path_factory.mktemp("toy")
+    shape = {"channels": 3, "groups": 4, "group_size": 8, "hidden": 4, "width": 64, "depth": 3, "dim": 512}
+    storage.write_tensors(folder / "toy.safetensors", PointBERT(**shape).state_dict(), shape=json.dumps(shape))
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/commands.py" "$@"\n')
+    python.chmod(0o755)
+    places = {"PYTHON": python, "BACKBONE": folder / "toy.safetensors", "REFINE3D_CACHE": folder / "cache"}
+    places |= {"DATA_ROOT": stand_in_data.write_all(folder / "data")}
+    return os.environ | {key: str(path) for key, path in places.items()} | {"SEEDS": "1", "FLAGS": TOY, "YES": "1"}
+
+
+def run_all(toy, out, *tables, launcher=(), **variables):
+    command = [*launcher, "bash", str(ROOT / "run_all.sh"), *tables]
+    return subprocess.run(command, env=toy | {"OUT": str(out)} | variables, capture_output=True, text=True)
+
+
+def test_every_table_runs_and_identical_runs_run_once(toy, tmp_path):
+    done = run_all(toy, tmp_path, *TABLES, "plus")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stderr.startswith("Nothing to download.") and "trainings to do: roughly" in done.stderr
+    with (tmp_path / "report.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert {row["table"] for row in rows} == {*TABLES, "plus", "other"}  # other: trained only to be tested elsewhere
+    assert all(row["accuracy_all"] or row["accuracy_hm"] for row in rows)
+    identities = [json.loads(path.read_text())["identity"] for path in tmp_path.glob("*/results.json")]
+    assert len(set(identities)) == len(identities) < len(rows)
+    assert {path.stem for path in tmp_path.glob("*.png")} == report.PLOTTED
+    assert "| Paper |" not in (text := (tmp_path / "report.md").read_text()) and "missing" not in text
+
+
+def test_two_processes_share_the_work_and_carry_on_past_a_failure(toy, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1", "--no-python"]
+    done = run_all(toy, tmp_path, "table2", launcher=torchrun, DATA="sonn_pb nowhere sonn_bg sonn_only")
+    assert done.returncode != 0 and re.search(r"1 runs failed:\n.*--data nowhere", done.stderr)
+    assert done.stderr.count("base-to-new: ") == len(list(tmp_path.glob("*/results.json"))) == 3
+    assert re.search(r"\| nowhere \|.*\| missing \|", (tmp_path / "report.md").read_text())
+
+    shutil.rmtree(next(tmp_path.glob("sonn_bg*")))
+    again = run_all(toy, tmp_path, "table2", DATA="sonn_pb sonn_bg sonn_only")
+    assert again.returncode == 0 and again.stderr.count("base-to-new: ") == 1
+
+
+@pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="only a CPU asks")
+def test_on_a_cpu_full_size_runs_wait_for_a_go_ahead(toy, tmp_path):
+    done = run_all(toy, tmp_path, "table17", BACKBONE="ulip2", DATA_ROOT=str(tmp_path), YES="")
+    assert done.returncode == 1 and not list(tmp_path.iterdir())
+    assert all(words in done.stderr for words in ("sonn_pb", "pointbert_ulip2.pt", "hours", "set YES=1"))
+
+
+def test_published_figures_stand_only_beside_the_same_experiment():
+    setting = {"backbone": "ulip", "data": "sonn_pb", "protocol": "base-to-new"}
+    assert published.figures({"setting": setting, "official": True}) == {"base": 66.76, "new": 52.89, "hm": 59.02}
+    assert not published.figures({"setting": setting, "official": False})
+    for change in {"backbone": "tiny"}, {"protocol": "all-classes"}, {"recipe": "plus"}, {"epochs": 3}:
+        assert not published.figures({"setting": setting | change, "official": True})
+
+
+def test_markdown_shows_a_name_as_it_is():
+    assert report.text("a|b <i>*c*</i> night_stand") == r"a\|b \<i\>\*c\*\</i\> night_stand"
+
+
+def test_mcnemar_between_our_file_and_another_tools(cli, tmp_path):
+    """9 shapes are right in the first only and 1 in the second only, so p = 2 * (1 + 10) / 2^10."""
+    outcomes = [(True, False)] * 9 + [(False, True)] + [(True, True)] * 6 + [(False, False)] * 4
+    names = [f"{k},cup,{'cup' if right else 'bed'}" for k, (right, _) in enumerate(outcomes)]
+    numbers = [f"{int(not right)};0;{k}" for k, (_, right) in enumerate(outcomes)]
+    (tmp_path / "a.csv").write_text("\n".join(["id,label,prediction", *names]))
+    (tmp_path / "b.csv").write_text("\r\n".join(["Prediction;Label;ID", *numbers[::-1], ""]), encoding="utf-8-sig")
+    shares = re.findall(r"[\d.]+", cli("compare", "a.csv", "b.csv"))
+    assert list(map(float, shares)) == pytest.approx([30, 45, 5, 20, 90, 22 / 1024], rel=1e-2)
+
+    (tmp_path / "b.csv").write_text("\n".join(["prediction;label;id", *numbers[1:]]))
+    with pytest.raises(SystemExit, match="different samples"):
+        cli("compare", "a.csv", "b.csv")
