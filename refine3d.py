@@ -119,7 +119,7 @@ class PatchEncoder(nn.Module):
         tokens = []
         for x in patches.flatten(0, 1).split(at_once):
             h = self.bn1(self.fc1(x).flatten(0, 1)).relu_().unflatten(0, (-1, M))
-            h = linear(h, on_h) + linear(self.fc2(h).amax(1), on_patch, bias)[:, None]
+            h = linear(self.fc2(h).amax(1), on_patch, bias)[:, None] + linear(h, on_h)
             h = self.bn3(h.flatten(0, 1)).relu_().unflatten(0, (-1, M))
             tokens.append(self.fc4(h).amax(1))
         return self.out(torch.cat(tokens)).view(B, G, -1)
@@ -360,12 +360,16 @@ def fine_tune(
 # Test-time augmentation (end of Section 3.2).
 
 
+def test_views(clouds: Tensor, config: Inference) -> Tensor:
+    """(B, N, channels) -> (B * K, N, channels). All clouds get the same K draws, so none depends on its neighbours."""
+    numbers = torch.arange(config.test_views, device=clouds.device).repeat(len(clouds))
+    return make_views(clouds.repeat_interleave(config.test_views, dim=0), numbers, 0, config)
+
+
 def embed_test_views(models: Sequence[Model], clouds: Tensor, config: Inference) -> Tensor:
-    """(B, N, channels) -> (models, B, K, D). All clouds get the same K draws, so none depends on its neighbours."""
-    B, K = len(clouds), config.test_views
-    clouds = clouds.to(models[0].backbone.device)
-    views = make_views(clouds.repeat_interleave(K, dim=0), torch.arange(K, device=clouds.device).repeat(B), 0, config)
-    return embed(models, views).unflatten(1, (B, K))
+    """(B, N, channels) -> (models, B, K, D)"""
+    views = test_views(clouds.to(models[0].backbone.device), config)
+    return embed(models, views).unflatten(1, (len(clouds), -1))
 
 
 def decide(probabilities: Tensor, config: Inference) -> tuple[Tensor, Tensor]:

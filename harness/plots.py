@@ -64,8 +64,8 @@ def scatter(axes: Any, xyz: np.ndarray, colors: Any = None, size: float = 4, **o
     axes.axis("off")
 
 
-def chances(axes: Any, names: Sequence[str], probabilities: Sequence[float]) -> None:
-    bars = axes.barh(range(len(names)), probabilities, color=["C0"] + ["0.75"] * (len(names) - 1))
+def chances(axes: Any, names: Sequence[str], probabilities: Sequence[float], marked: Sequence[bool]) -> None:
+    bars = axes.barh(range(len(names)), probabilities, color=["C0" if mark else "0.75" for mark in marked])
     axes.bar_label(bars, [f"{chance:.0%}" for chance in probabilities], padding=2)
     axes.set_yticks(range(len(names)), [_short(name) for name in names])
     axes.set(xticks=[], xlim=(0, 1.25 * max(probabilities)), ylim=(len(names) - 0.5, -0.5))
@@ -76,7 +76,8 @@ def prediction(cloud: np.ndarray, top: Sequence[Mapping[str, Any]], title: str, 
     with canvas(path, 8, 4) as figure:
         left, right = figure.subplots(1, 2)
         scatter(left, cloud)
-        chances(right, [entry["label"] for entry in top], [entry["confidence"] for entry in top])
+        names = [entry["label"] for entry in top]
+        chances(right, names, [entry["confidence"] for entry in top], [name == names[0] for name in names])
         figure.suptitle(_short(title, 100))
 
 

@@ -27,7 +27,9 @@ class Baseline:
 
     def __init__(self, state, device, groups, mixed=False):
         state = {key: tensor.to(device) for key, tensor in state.items()}
-        self.model = oracle.Oracle(state, groups, heads=len(state["module.pc_projection"]) // 128, fused_attention=mixed)
+        self.model = oracle.Oracle(
+            state, groups, heads=len(state["module.pc_projection"]) // 128, fused_attention=mixed
+        )
         self.tuned, self.mixed = self.model.tune(self.model.depth - 1), mixed
         self.piece = 128 if device.type == "cuda" else 4
 
@@ -66,7 +68,9 @@ def operations(encoder):
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m tests.benchmark", description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--sizes", nargs="+", type=parse_shape, metavar="BATCHxPOINTS", help="only these forward passes")
+    parser.add_argument(
+        "--sizes", nargs="+", type=parse_shape, metavar="BATCHxPOINTS", help="only these forward passes"
+    )
     parser.add_argument("--seconds", type=float, default=3, help="the least time spent on a row")
     parser.add_argument("--quick", action="store_true", help="a small model at small sizes, to see that it runs")
     args = parser.parse_args(argv)

@@ -63,7 +63,8 @@ def test_the_seed_decides_the_result():
 
 
 @pytest.mark.parametrize(
-    ("tune", "blocks"), [("last", [12]), ("late", [9, 10, 11, 12]), ("middle", [3, 4, 5, 6, 7]), ("early", [1, 2, 3, 4])]
+    ("tune", "blocks"),
+    [("last", [12]), ("late", [9, 10, 11, 12]), ("middle", [3, 4, 5, 6, 7]), ("early", [1, 2, 3, 4])],
 )
 def test_only_table_12s_blocks_change(tune, blocks):
     model = tuned(tune=tune, epochs=1)[0]
@@ -151,7 +152,9 @@ def test_a_prediction_ignores_batch_size_and_order():
 def test_two_tunings_share_only_their_common_layers(tune):
     model, original, clouds = tuned(tune=tune, lr=0.05)[0], load_state(STATE, 16), sphere(2, 128)
     model.run = runs.Saved({key: model.encoder.state_dict()[key] for key in changed(model)}, {})
-    assert_close(refine3d.embed([model, original], clouds), torch.stack([model.encoder(clouds), original.encoder(clouds)]))
+    assert_close(
+        refine3d.embed([model, original], clouds), torch.stack([model.encoder(clouds), original.encoder(clouds)])
+    )
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

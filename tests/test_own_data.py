@@ -65,13 +65,20 @@ def test_predict_knows_the_runs_classes_and_takes_new_ones(trained, scans, cli, 
 
 
 def test_with_nothing_left_it_trains_and_says_so(scans, cli, cheap):
-    output = cli("train", "--data", scans, "--backbone", "tiny", *QUICK, "--shots", "16", "--alpha", "0", "--out", "run")
+    output = cli(
+        "train", "--data", scans, "--backbone", "tiny", *QUICK, "--shots", "16", "--alpha", "0", "--out", "run"
+    )
     assert "No accuracy to report" in output and refine3d.load("run").run.tuned
 
 
 def test_units_position_order_and_up_axis_do_not_change_the_answer(scans, cli):
     xyz = np.loadtxt(scans / "Crème box/3.xyz")
-    versions = {"plain": xyz, "mm": 1000 * xyz, "utm": xyz + np.array([5e5, 300, 5e6]), "sorted": xyz[xyz[:, 1].argsort()]}
+    versions = {
+        "plain": xyz,
+        "mm": 1000 * xyz,
+        "utm": xyz + np.array([5e5, 300, 5e6]),
+        "sorted": xyz[xyz[:, 1].argsort()],
+    }
     for name, points in (versions | {"z": xyz[:, [0, 2, 1]] * [1, -1, 1]}).items():
         np.save(f"{name}.npy", points)
     found = predictions(cli("predict", *(f"{name}.npy" for name in versions), "--backbone", "tiny", "--json"))
@@ -111,7 +118,11 @@ def test_a_changed_cloud_makes_another_run(scans, cli, cheap):
 
 
 def test_tiny_and_clip_name_a_table_among_classes_of_the_users_own(cli):
-    legs = [trimesh.creation.box((0.06, 0.7, 0.06)).apply_translation((x, -0.35, z)) for x in (-0.6, 0.6) for z in (-0.35, 0.35)]
+    legs = [
+        trimesh.creation.box((0.06, 0.7, 0.06)).apply_translation((x, -0.35, z))
+        for x in (-0.6, 0.6)
+        for z in (-0.35, 0.35)
+    ]
     trimesh.util.concatenate([trimesh.creation.box((1.4, 0.05, 0.85)), *legs]).export("thing.obj")
     output = cli("predict", "thing.obj", "--backbone", "tiny", "--classes", "wine bottle,dining table,jet plane")
     assert output.startswith("thing.obj: dining table")
