@@ -17,7 +17,7 @@ Shapes are written with one alphabet:
 import copy
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -67,7 +67,7 @@ class Inference(settings.Source):
 class Config(Inference, settings.Experiment):
     """Tune a backbone on a few shots of each class, then test it."""
 
-    recipe: Literal["paper", "plus"] = "paper"  # plus has defaults and flags of its own: --recipe plus --help
+    recipe: Literal["paper"] = "paper"  # or plus, which has defaults and flags of its own: --recipe plus --help
     shots: int = 16  # labelled objects of each class
     seed: int = 1  # chooses the shots, their views and their order
     tune: Literal["last", "late", "middle", "early", "all"] = "last"  # which blocks are tuned (Table 12)
@@ -84,6 +84,9 @@ class Config(Inference, settings.Experiment):
     lr: float = 0.0025  # SGD's first learning rate, which falls to 0 along a cosine
     momentum: float = 0.99
     weight_decay: float = 1e-5
+
+    def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -215,7 +218,8 @@ class Model:
 
     encoder: PointBERT
     backbone: backbones.Backbone
-    run: runs.Saved | None = None
+    run: runs.Saved | None = None  # what tuned it
+    head: "Head | None" = None  # only under `plus`
 
     @torch.no_grad()
     def encode_points(self, clouds: Tensor) -> Tensor:
@@ -244,7 +248,8 @@ def load(source: str | Path | settings.Source = "ulip2", **options: Any) -> Mode
     backbone, run = runs.open_source(source, **options)
     encoder = PointBERT(**backbone.shape)
     backbone.fill(encoder, run.tuned if run else {})
-    return Model(encoder.to(backbone.device).eval().requires_grad_(False), backbone, run)
+    head = Head(run.classes, run.head.to(backbone.device)) if run and run.head is not None else None
+    return Model(encoder.to(backbone.device).eval().requires_grad_(False), backbone, run, head)
 
 
 @torch.no_grad()
@@ -322,7 +327,14 @@ def seed_of(config: Config, epoch: int) -> int:
 
 
 def fine_tune(
-    model: Model, clouds: Tensor, labels: Tensor, z_text: Tensor, z_image: Tensor, config: Config, log: runs.Log
+    model: Model,
+    clouds: Tensor,
+    labels: Tensor,
+    z_text: Tensor,
+    z_image: Tensor,
+    config: Config,
+    log: runs.Log,
+    penalty: Callable[..., Tensor] | None = None,
 ) -> None:
     """Tune the encoder in place on the shots: clouds (S, N, channels), labels (S,) and renders z_image (S, R, D)."""
     encoder, device = model.encoder, clouds.device
@@ -330,8 +342,7 @@ def fine_tune(
         torch.optim.swa_utils.update_bn(clouds.split(4), encoder)
     cut = unfreeze(encoder, config)
     views = Views(model, clouds, cut, config)
-    tuned = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(tuned, config.lr, config.momentum, weight_decay=config.weight_decay)
+    optimizer = config.optimizer([parameter for parameter in encoder.parameters() if parameter.requires_grad])
     at_once = max(1, encoder.at_once() // (len(encoder.blocks) + 1 - cut))
 
     for epoch in log.epochs(config.epochs, optimizer):
@@ -345,6 +356,8 @@ def fine_tune(
                 with model.backbone.autocast():
                     z = encoder.above(x[chunk], centers[chunk], cut)  # Eq. 2: (V, D)
                 losses = loss_per_view(z, objects[chunk], labels[batch], z_text, z_image[batch], config)
+                if penalty:  # not in the paper: see `plus` below
+                    losses = losses + penalty(z, x[chunk], centers[chunk], cut)
                 loss = losses.sum() / len(x)  # Eq. 4, 7 and 8: the mean over views and objects
                 loss.backward()
                 total += loss.detach()
@@ -386,7 +399,8 @@ def decide(probabilities: Tensor, config: Inference) -> tuple[Tensor, Tensor]:
 
 def class_probabilities(model: Model, z: Tensor, classes: Sequence[str], z_text: Tensor, config: Inference) -> Tensor:
     """Eq. 1's softmax: (..., D) -> (..., C)"""
-    return (z @ z_text.T / config.temperature).softmax(-1)
+    logits = z @ z_text.T / config.temperature
+    return (model.head.rerank(logits, z, classes) if model.head else logits).softmax(-1)
 
 
 def classify(
@@ -418,6 +432,76 @@ def score(model: Model, task: Task, config: Inference, run: runs.Run) -> None:
             untuned = class_probabilities(models[-1], z[-1], part.classes, z_text, config)
             run.record(part, decide(tuned, config)[0], tuned[:, 0].argmax(1), decide(untuned, config)[0])
         run.time_one_sample(classify, model, clouds[:1], part.classes, z_text, config)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The `plus` recipe, which is ours and not the paper's. Three ideas, each measured in docs/results.md.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plus(Config):
+    """Tune a backbone by our own recipe, then test it."""
+
+    recipe: Literal["plus"] = "plus"  # type: ignore[assignment]
+    # 1. Stay close to the untuned encoder. That replaces the renders, and allows a short schedule with Adam.
+    distill: float = 5.0  # weight of the cosine distance to the untuned encoder's embedding of the same view
+    alpha: float = 0.0  # weight of the image loss
+    views_once: bool = True  # draw the views once, so that the frozen layers run once and not every epoch
+    epochs: int = 6
+    batch_size: int = 8
+    lr: float = 0.001  # Adam's first learning rate
+    momentum: float = 0.9
+    # 2. Let the shots describe their classes too, and not only the sentences.
+    head: float = 0.35  # weight of the Gaussian head when there are many shots; 0 turns it off
+    # 3. Average over more views. A vote throws away how sure each one is.
+    test_views: int = 10  # views of a test shape, the cloud itself among them
+    top: int = 1024  # how many of the most confident views are kept; by default all
+    aggregate: Literal["vote", "mean"] = "mean"  # how the kept views decide
+
+    def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, self.lr, (self.momentum, 0.999), weight_decay=self.weight_decay)
+
+
+def distillation(model: Model, config: Plus) -> Callable[..., Tensor]:
+    """A penalty for `fine_tune`: how far each view's embedding z (V, D) has moved since this call."""
+    untuned = copy.deepcopy(model.encoder)
+
+    def penalty(z: Tensor, *below: Any) -> Tensor:
+        with model.backbone.autocast():
+            z_untuned = untuned.above(*below)
+        return config.distill * (1 - (z * z_untuned).sum(1))
+
+    return penalty
+
+
+@dataclass
+class Head:
+    """Each class as a Gaussian around its shots. All share one covariance, so the log-likelihood is linear in z."""
+
+    classes: list[str]  # the first C are those that had shots
+    weight: Tensor  # (C, D + 1), with the bias last
+
+    @staticmethod
+    def fit(model: Model, clouds: Tensor, labels: Tensor, classes: list[str], config: Plus) -> "Head":
+        z = torch.cat([embed_test_views([model], some, config)[0] for some in clouds.split(32)]).cpu()  # (S, K, D)
+        members = F.one_hot(labels.cpu(), len(classes)).float()  # (S, C)
+        means = F.normalize(members, p=1, dim=0).T @ z.mean(1)  # (C, D)
+        spread = (z - (members @ means)[:, None]).flatten(0, 1)
+        covariance = spread.T @ spread / len(spread)  # (D, D), from few shots, so it is shrunk towards a ball
+        covariance += (covariance.diagonal().mean() / 2 + 1e-6) * torch.eye(len(covariance))
+        weight = torch.linalg.solve(covariance, means.T).T
+        bias = -(weight * means).sum(1, keepdim=True) / 2
+        shots = len(clouds) / len(classes)
+        trust = config.head * (shots - 1) / (shots + 15)  # one shot says nothing of how a class varies
+        return Head(classes, trust * torch.cat([weight, bias], dim=1).to(clouds.device))
+
+    def rerank(self, logits: Tensor, z: Tensor, classes: Sequence[str]) -> Tensor:
+        """Reorder the classes that had shots. Their best logit stays, so a new name competes as it did before."""
+        rows = {name: row for row, name in enumerate(self.classes[: len(self.weight)])}
+        if known := [c for c, name in enumerate(classes) if name in rows]:
+            both = logits[..., known] + F.pad(z, (0, 1), value=1) @ self.weight[[rows[classes[c]] for c in known]].T
+            logits[..., known] = both - both.amax(-1, keepdim=True) + logits[..., known].amax(-1, keepdim=True)
+        return logits
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -467,8 +551,12 @@ def train(config: Config) -> runs.Results:
                 pictures = renders_of(clouds, config.renders, config.renderer)
                 z_image = model.encode_image(pictures).unflatten(0, (len(clouds), -1))
             with run.training() as log:
-                fine_tune(model, clouds, labels, z_text, z_image, config, log)
-            model.run = run.keep(model.encoder.state_dict())
+                if isinstance(config, Plus):
+                    fine_tune(model, clouds, labels, z_text, z_image, config, log, distillation(model, config))
+                    model.head = Head.fit(model, clouds, labels, task.shots.classes, config)
+                else:
+                    fine_tune(model, clouds, labels, z_text, z_image, config, log)
+            model.run = run.keep(model.encoder.state_dict(), model.head.weight if model.head else None)
             score(model, task, config, run)
     return run.results
 
@@ -505,7 +593,7 @@ def embed_files(config: settings.Embedding) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     commands = {
-        "train": cli.Command(train, {"paper": Config}),
+        "train": cli.Command(train, {"paper": Config, "plus": Plus}),
         "eval": cli.Command(evaluate, {"": Evaluation}),
         "predict": cli.Command(predict, {"": Prediction}),
         "embed": cli.Command(embed_files, {"": settings.Embedding}),

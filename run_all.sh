@@ -100,7 +100,20 @@ figure3() {
   for k in 1 2 4 8 16 32; do ablate "views in training" $k --views $k; ablate "views at test" $k then --test-views $k; done
   for q in 1 2 4 7; do ablate "prompts in training" $q --prompts-per-class $q then --prompts-per-class 7; ablate "prompts at test" $q then --prompts-per-class $q; done
 }
-plus() { for d in $DATA; do for r in paper plus; do run $r "$d" --data "$d" --recipe $r; run $r "$d, all classes" --data "$d" --recipe $r $ALL; done; done; }
+plus() { # Our recipe against the paper's, then without each of its ideas
+  for r in paper plus; do
+    for d in $DATA; do
+      run $r "$d" --data "$d" --recipe $r
+      for k in 1 4 16; do run $r "$d, all classes, $k-shot" --data "$d" --recipe $r $ALL --shots $k; done
+    done
+    for c in $CORRUPTIONS; do run $r $c --data modelnet40 --recipe $r $ALL then --data $CORRUPTED$c; done
+  done
+  for p in base-to-new all-classes; do
+    ablate "plus, no distillation" $p --recipe plus --protocol $p --distill 0
+    ablate "plus, no head" $p --recipe plus --protocol $p --head 0
+    ablate "plus, the paper's vote" $p --recipe plus --protocol $p then --test-views 5 --top 3 --aggregate vote
+  done
+}
 table9() { table=table8 table8; }
 table10() { table=table11 table11; }
 table21() { table=table13 table13; }

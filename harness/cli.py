@@ -34,8 +34,9 @@ class Command(NamedTuple):
         import tyro
 
         early = argparse.ArgumentParser(f"refine3d {name}", add_help=False, allow_abbrev=False)
-        for flag in "--recipe", "--run", "--data":
-            early.add_argument(flag)
+        early.add_argument("--recipe", choices=list(self.recipes))
+        early.add_argument("--run")
+        early.add_argument("--data")
         known = early.parse_known_args(argv)[0]
         kind: Any = self.recipes.get(known.recipe, next(iter(self.recipes.values())))
         if known.run and issubclass(kind, settings.SavedModel):

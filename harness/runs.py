@@ -27,6 +27,7 @@ from .storage import atomic, digest, read_tensors, write_tensors, write_text
 from .terminal import progress, say
 
 FORMAT = 1
+HEAD = "head"  # its key among the tuned tensors
 RESULTS, TUNED, PROGRESS, PREDICTIONS = "results.json", "tuned.safetensors", "progress.pt", "predictions.csv"
 Results = dict[str, Any]
 
@@ -52,6 +53,7 @@ class Saved:
 
     tuned: dict[str, Tensor]
     results: Results
+    head: Tensor | None = None  # the classifier that `plus` fits to the shots
 
     @property
     def config(self) -> dict[str, Any]:
@@ -89,7 +91,7 @@ def open_source(source: str | Path | settings.Source, **options: Any) -> tuple[B
             f"{folder} was tuned from other weights than those of {backbone.name}. "
             f"Name its own with --backbone; they were at {results['backbone']}."
         )
-    return backbone, Saved(tuned, results)
+    return backbone, Saved(tuned, results, tuned.pop(HEAD, None))
 
 
 def _digest(tensors: dict[str, Tensor]) -> str:
@@ -197,13 +199,14 @@ class Run:
             yield log
         self.results["losses"], self.results["seconds"]["train"] = log.losses, log.elapsed()
 
-    def keep(self, state: dict[str, Tensor]) -> Saved:
+    def keep(self, state: dict[str, Tensor], head: Tensor | None) -> Saved:
         """Save the tensors that differ from the backbone's."""
+        state = state if head is None else state | {HEAD: head}
         original, state = self.backbone.state, {key: tensor.cpu().contiguous() for key, tensor in state.items()}
         tuned = {key: value for key, value in state.items() if key not in original or not value.equal(original[key])}
         write_tensors(self.folder / TUNED, tuned, refine3d=str(FORMAT))
         self.results["hashes"]["tuned"] = _digest(tuned)
-        return Saved(tuned, self.results)
+        return Saved(tuned, self.results, tuned.pop(HEAD, None))
 
     def record(self, part: Part, prediction: Tensor, without_tta: Tensor, zero_shot: Tensor) -> None:
         self.rows.add(part, prediction=prediction, without_tta=without_tta, zero_shot=zero_shot)

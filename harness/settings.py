@@ -22,7 +22,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "views": (0, 1024),
     "test_views": (1, 1024),
     **dict.fromkeys(["shots", "prompts_per_class", "top", "batch_size"], (1, math.inf)),
-    **dict.fromkeys(["jitter", "alpha", "epochs", "lr", "weight_decay"], (0, math.inf)),
+    **dict.fromkeys(["jitter", "alpha", "epochs", "lr", "weight_decay", "distill", "head"], (0, math.inf)),
 }
 # These say where a run happens. They never make it a different run.
 PLACES = {"out", "data_root", "device", "run"}
@@ -89,9 +89,9 @@ def as_json(config: Any) -> dict[str, Any]:
 
 
 def changed(config: Any) -> dict[str, Any]:
-    """The settings that differ from their defaults."""
-    values = as_json(config)
-    return {f.name: values[f.name] for f in fields(config) if f.name not in PLACES and values[f.name] != f.default}
+    """The recipe unless it is the paper's, and the settings that differ from that recipe's defaults."""
+    defaults = {field.name: field.default for field in fields(config)} | {"recipe": "paper"}
+    return {name: value for name, value in as_json(config).items() if name not in PLACES and value != defaults[name]}
 
 
 def backbone_name(config: Source) -> str:

@@ -134,7 +134,7 @@ def _finished(folder: Path) -> bool:
 def _operations(job: Job) -> float:
     """Roughly the floating-point operations in a job."""
     config = job.config
-    forward, depth = (2.5e8, 6) if settings.backbone_name(config) == "tiny" else (3.4e10, 12)
+    forward, depth = (1.1e8, 6) if settings.backbone_name(config) == "tiny" else (3.4e10, 12)
     classes = math.ceil(CLASSES.get(config.data, 15) / (1 if config.protocol == "all-classes" else 2))
     tuned = 3 * {"last": 1 / depth, "late": 1 / 3}.get(config.tune, 1)
     passes = config.epochs * tuned + (1 if config.views_once else config.epochs)

@@ -53,7 +53,7 @@ def surface_of(points: list[list[float]]) -> Any:
     corners = [(x, y, z) for x in (-1, 1) for y in (-1, 1) for z in (-1, 1)]
     sides = [(0, 1, 3, 2), (4, 6, 7, 5), (0, 4, 5, 1), (2, 3, 7, 6), (0, 2, 6, 4), (1, 5, 7, 3)]
     vertices = [
-        [p + 0.6 * THICKNESS * c for p, c in zip(point, corner, strict=True)] for point in points for corner in corners
+        [p + 0.75 * THICKNESS * c for p, c in zip(point, corner, strict=True)] for point in points for corner in corners
     ]
     mesh.from_pydata(
         vertices, [], [[8 * cube + corner for corner in side] for cube in range(len(points)) for side in sides]
@@ -61,7 +61,7 @@ def surface_of(points: list[list[float]]) -> Any:
     shape = add("shape", mesh)
     skin = shape.modifiers.new("skin", "REMESH")
     skin.mode, skin.voxel_size, skin.use_smooth_shade = "VOXEL", VOXEL, True
-    shape.modifiers.new("smooth", "SMOOTH").iterations = 25
+    shape.modifiers.new("smooth", "SMOOTH").iterations = 120
     return shape
 
 
