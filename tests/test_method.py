@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import refine3d
-from refine3d import Config, Inference, UserError
+from refine3d import Config, Head, Inference, Plus, UserError
 from refine3d.harness import devices, runs
 from tests import oracle
 from tests.stand_in_model import SMALL, load_state, sphere, targets, ulip_state
@@ -181,3 +181,33 @@ def test_onednn_gives_the_same_values_and_gradients(inputs, outputs):
 def test_encode_points_refuses_what_it_would_misread(clouds, message):
     with pytest.raises(UserError, match=message):
         refine3d.load("tiny").encode_points(clouds)
+
+
+def test_distillation_keeps_embeddings_near_the_untuned_ones():
+    clouds, moved = sphere(6, 128), []
+    for weight in 0, 50:
+        model, config = load_state(STATE, 16), Plus(data="", views=3, distill=weight)
+        before = model.encode_points(clouds)
+        refine3d.fine_tune(model, clouds, *targets(6), config, runs.Log(), refine3d.distillation(model, config))
+        moved.append(1 - (before * model.encode_points(clouds)).sum(1).mean())
+    assert 0 < moved[1] < moved[0] / 3
+
+
+def test_the_head_is_the_gaussian_log_likelihood():
+    model, clouds, labels, config = load_state(STATE, 16), sphere(9, 128), torch.arange(9) % 3, Plus(data="")
+    head, z = (
+        Head.fit(model, clouds, labels, list("abc"), config),
+        refine3d.embed_test_views([model], clouds, config)[0],
+    )
+    means = torch.stack([z[labels == c].mean((0, 1)) for c in range(3)])
+    covariance = (z - means[labels, None]).flatten(0, 1).T.cov(correction=0)
+    covariance += (covariance.trace() / 1024 + 1e-6) * torch.eye(512)
+    likelihood = torch.distributions.MultivariateNormal(means.double(), covariance.double()).log_prob(z[:, :1].double())
+    expected = 0.35 * (3 - 1) / (3 + 15) * (likelihood - likelihood.amax(1, keepdim=True)).float()
+    assert_close(head.rerank(torch.zeros(9, 3), z[:, 0], list("abc")), expected, atol=0.02, rtol=0.01)
+
+
+def test_the_head_reorders_its_own_classes_and_leaves_new_names_their_chance():
+    head, z = Head(["cup", "mug", "no shots"], torch.tensor([[0.0, 0], [9, 0]])), torch.ones(2, 1)
+    logits = torch.tensor([[1.0, 2, 3], [1, 4, 3]])
+    assert head.rerank(logits, z, ["mug", "no shots", "cup"]).tolist() == [[3, 2, -4], [3, 4, -4]]

@@ -34,12 +34,13 @@ def scans(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["paper", "plus"])
+@pytest.fixture(scope="module", params=[refine3d.Config, refine3d.Plus], ids=["paper", "plus"])
 def trained(scans, request):
-    folder = scans.with_name(request.param)
+    """The cheap towers' class embeddings are random, so the paper's recipe needs a higher rate to reach them."""
+    folder, brisk = scans.with_name(request.param.recipe), {"lr": 0.1, "momentum": 0.9, "alpha": 0.1}
+    settings = brisk if request.param is refine3d.Config else {}
     with cheap_towers():
-        refine3d.main(["train", "--recipe", request.param, "--data", str(scans), "--backbone", "tiny", "--shots", "2",
-                       "--views", "4", "--epochs", "15", "--out", str(folder)])  # fmt: skip
+        refine3d.train(request.param(data=str(scans), backbone="tiny", shots=2, views=4, out=folder, **settings))
     return folder
 
 
