@@ -40,6 +40,8 @@ def draw(run: Path, /, index: int = 102, out: Path = Path("docs/method.png")) ->
         for name, title in (titles | {"vote": f"the surest {config.top} vote: {part.classes[winner]}"}).items():
             axes[name].set_title(title, size=12)
         axes["1"].set_title("its views", size=12, x=1)
+        for panel in axes.values():
+            panel.set_anchor("N")
 
 
 if __name__ == "__main__":

@@ -23,11 +23,18 @@ class Measurement(NamedTuple):
 
 
 def compare(
-    contenders: Mapping[str, Callable[[], object]], device: torch.device | str, seconds: float = 1.0, rounds: int = 1
+    contenders: Mapping[str, Callable[[], object]],
+    device: torch.device | str,
+    seconds: float = 1.0,
+    rounds: int = 1,
+    warm_ups: Mapping[str, Callable[[], object]] | None = None,
 ) -> dict[str, Measurement]:
-    """Warms each function up, then calls them in turn, for at least this many seconds and rounds."""
+    """Warms each function up, then calls them in turn, for at least this many seconds and rounds.
+
+    Memory is measured in the warm-up. For a long function, `warm_ups` gives a shorter one that needs as much.
+    """
     device = torch.device(device)
-    peaks = {name: peak_memory(function, device) for name, function in contenders.items()}
+    peaks = {name: peak_memory(function, device) for name, function in (warm_ups or contenders).items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     deadline = time.perf_counter() + seconds
     while rounds > 0 or time.perf_counter() < deadline:

@@ -1,7 +1,7 @@
 """Times the whole method against the plain PyTorch oracle, with full-size weights: `python -m tests.benchmark`."""
 
 import argparse
-import dataclasses
+from functools import partial
 
 import torch
 
@@ -89,37 +89,38 @@ def main(argv=None):
     print(f"{machine(device)}; matmul at {rate / 1e9:,.0f} GFLOP/s\n")
     rows = []
 
-    def row(name, work, ours, theirs):
-        contenders = {"ours": ours} | {key: lambda each=each: theirs(each) for key, each in baselines.items()}
-        results = compare(contenders, device, seconds)
+    def against(ours, method, *arguments):
+        return {"ours": ours} | {name: partial(method, each, *arguments) for name, each in baselines.items()}
+
+    def row(name, work, contenders, warm_ups=None):
+        results = compare(contenders, device, seconds, warm_ups=warm_ups)
         share = work / results["ours"].seconds / rate
         print_row({"what": name} | columns(results) | {"share of matmul rate": f"{share:.0%}"}, header=not rows)
-        rows.append(results)
+        rows.append(name)
+
+    def tune(*arguments):
+        with devices.repeatable(device):
+            refine3d.fine_tune(model, *arguments, runs.Log())
 
     def training(name, objects, views, epochs, views_once=False):
-        config = refine3d.Config(data="", views=views, epochs=epochs, lr=1e-5)
         inputs = [tensor.to(device) for tensor in (sphere(objects, 1024), *targets(objects))]
-
-        def ours():
-            with devices.repeatable(device):
-                refine3d.fine_tune(model, *inputs, dataclasses.replace(config, views_once=views_once), runs.Log())
-
+        configs = [refine3d.Config(data="", views=views, views_once=views_once, epochs=n, lr=1e-5) for n in (epochs, 1)]
+        whole, one_epoch = (against(partial(tune, *inputs, each), Baseline.train, *inputs, each) for each in configs)
         work = objects * views * ((forward - block) * (1 if views_once else epochs) + 3 * block * epochs)
-        row(f"{name}, {objects} objects x {views} views", work, ours, lambda each: each.train(*inputs, config))
+        row(f"{name}, {objects} objects x {views} views", work, whole, one_epoch)
 
     for batch, points, *_ in args.sizes or map(parse_shape, forwards):
         x = sphere(batch, points).to(device)
-        name = f"forward, {batch} x {points:,} points"
-        row(name, batch * forward, lambda x=x: model.encode_points(x), lambda each, x=x: each.forward(x))
+        contenders = against(partial(model.encode_points, x), Baseline.forward, x)
+        row(f"forward, {batch} x {points:,} points", batch * forward, contenders)
     if not args.sizes:
-        cloud, z_text, config = sphere(1, 1024).to(device), targets(1)[1].to(device), refine3d.Inference()
-        ours = lambda: refine3d.classify(model, cloud, list("abcd"), z_text, config)  # noqa: E731
-        row("one sample with 5-view TTA", 5 * forward, ours, lambda each: each.classify(cloud, z_text))
+        cloud, z_text = sphere(1, 1024).to(device), targets(1)[1].to(device)
+        ours = partial(refine3d.classify, model, cloud, list("abcd"), z_text, refine3d.Inference())
+        row("one sample with 5-view TTA", 5 * forward, against(ours, Baseline.classify, cloud, z_text))
         training("training step", *step, epochs=1)
         training("20 epochs, views drawn once", *run, epochs=20, views_once=True)
         if on_gpu:
             training("20 epochs", *run, epochs=20)
-    return rows
 
 
 if __name__ == "__main__":

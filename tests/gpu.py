@@ -14,10 +14,10 @@ import torch
 def main(pytest_options=()):
     on_gpu = torch.cuda.is_available()
     print("On the GPU." if on_gpu else "No GPU: trying the same steps on the CPU at small sizes.", flush=True)
-    select = ["-k", "cuda or gpu"] if on_gpu else ["-k", "not interpreter"]
+    select = ["-k", "not interpreter", *pytest_options]
     size = ["--seconds", "0.5"] if on_gpu else ["--quick"]
     steps = {
-        "checks": ["pytest", "-q", "-rs", *select, *pytest_options, "tests/test_kernels.py", "tests/test_device.py"],
+        "checks": ["pytest", "-q", "-rs", *select, "tests/test_kernels.py", "tests/test_device.py"],
         "kernel benchmark": ["refine3d.kernels.benchmark", *size],
         "method benchmark": ["tests.benchmark", *size],
     }
