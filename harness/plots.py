@@ -95,6 +95,6 @@ def chart(series: Mapping[str, Mapping[str, tuple[float, float]]], title: str, p
                 axes.errorbar(x, y, spread, marker="o", capsize=3, label=name)
             else:
                 axes.bar(x + (k + 0.5) * width - 0.4, y, width, yerr=spread, label=name)
-        axes.set_xticks(range(len(places)), places)
+        axes.set_xticks(range(len(places)), places, rotation=0 if curves else 20)
         axes.set(title=title, ylabel="accuracy or HM, %")
         figure.legend(frameon=False, loc="outside right upper")

@@ -17,7 +17,7 @@ UNTUNED = ["3x777", "7x3001"]
 # Forward passes; the objects and views of a training step; and those of a 20-epoch run.
 SIZES = {
     "gpu": ([f"{b}x{n}" for n in POINTS for b in (1, 5, 512)] + UNTUNED, (32, 16), (128, 16)),
-    "cpu": ([f"{b}x{n}" for n in POINTS for b in (1, 5)] + ["32x1024"] + UNTUNED, (2, 16), (2, 2)),
+    "cpu": ([f"{b}x{n}" for n in POINTS for b in (1, 5)] + ["32x1024"] + UNTUNED, (2, 16), (2, 8)),
     "quick": (["2x128"], (2, 2), (2, 2)),
 }
 
