@@ -33,6 +33,6 @@ def test_the_wheel_adds_one_name_and_runs_the_demo_without_triton(tmp_path):
 
 def test_the_gpu_command_needs_only_torch_numpy_and_pytest(tmp_path):
     environment = hiding(tmp_path, *HEAVY.split(), "tyro", "hypothesis") | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    environment |= {"CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": ""}
     output = run(sys.executable, "-m", "tests.gpu", "-k", "match_the_oracle", cwd=ROOT, env=environment)
     assert "2 passed" in output and "speed-up over bf16 baseline" in output and "20 epochs, views drawn once" in output

@@ -46,8 +46,8 @@ def test_every_table_runs_and_identical_runs_run_once(toy, tmp_path):
         rows = list(csv.DictReader(file))
     assert {row["table"] for row in rows} == {*TABLES, "plus", "other"}  # other: trained only to be tested elsewhere
     assert all(row["accuracy_all"] or row["accuracy_hm"] for row in rows)
-    identities = [json.loads(path.read_text())["identity"] for path in tmp_path.glob("*/results.json")]
-    assert len(set(identities)) == len(identities) < len(rows)
+    settings = [storage.digest(json.loads(path.read_text())["setting"]) for path in tmp_path.glob("*/results.json")]
+    assert len(set(settings)) == len(settings) < len(rows)
     assert {path.stem for path in tmp_path.glob("*.png")} == report.PLOTTED
     assert "| Paper |" not in (text := (tmp_path / "report.md").read_text()) and "missing" not in text
 
