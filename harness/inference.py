@@ -53,7 +53,8 @@ def classes_and_prompts(config: Any, run: Saved | None) -> tuple[list[str], list
     if len({lookup.key(name) for name in classes}) < max(2, len(classes)):
         raise UserError("--classes needs two or more different names with commas between them, such as chair,table.")
     # Shipped sentences are for the shipped list as a whole: among other names, their synonyms could name a rival.
-    return classes, prompts_for(classes, shipped if run or config.classes is None else None, config, run)
+    prompts = prompts_for(classes, shipped if run or config.classes is None else None, config, run)
+    return classes, [sentences[: config.prompts_per_class] for sentences in prompts]
 
 
 class Reader:

@@ -62,7 +62,8 @@ class Task:
         self.spans = halves if self.protocol == "base-to-new" else {"all": range(count)}
         if min(map(len, self.spans.values())) < 2:
             raise UserError(f"{config.data} has {count} classes, too few to halve. Use --protocol all-classes.")
-        self.prompts = prompts_for(self.classes, self.data.prompts, config, run)
+        self.sentences = prompts_for(self.classes, self.data.prompts, config, run)
+        self.prompts = [sentences[: config.prompts_per_class] for sentences in self.sentences]
 
     @cached_property
     def pool(self) -> "Split":
@@ -114,7 +115,7 @@ class Task:
 
 
 def prompts_for(classes: list[str], shipped: str | None, config: Any, run: "Saved | None") -> list[list[str]]:
-    """Each class's sentences. A run remembers its own, so it needs neither its prompt file nor WordNet again."""
+    """All of each class's sentences. A run remembers its own, so it needs no prompt file or WordNet again."""
     source = config.prompts
     known: dict[str, list[str]] = {}
     if run and source == run.config["prompts"]:
@@ -122,4 +123,4 @@ def prompts_for(classes: list[str], shipped: str | None, config: Any, run: "Save
         known = run.results["prompts"] if shipped == run.results["prompt_list"] else {}
     if not set(classes) <= set(known):
         known = dict(zip(classes, class_prompts(classes, shipped, source), strict=True)) | known
-    return [known[name][: config.prompts_per_class] for name in classes]
+    return [known[name] for name in classes]

@@ -246,6 +246,9 @@ def _describe(config: Any, task: Task, backbone: Backbone, source: Saved | None)
     if source:
         hashes["run"] = source.results["identity"]
         trained = {key: value for key, value in source.results["setting"].items() if not hasattr(config, key)}
+        overridden = source.results["setting"].keys() - {*trained, "data", "protocol", "backbone"}
+        before = {key: source.results["setting"][key] for key in sorted(overridden)}
+        trained |= {f"trained_{key}": value for key, value in before.items() if value != setting.get(key)}
         setting = trained | setting | {"trained_on": source.results["setting"]["data"]}
         setting["trained_protocol"] = source.results["setting"]["protocol"]
     elif not task.trains:
@@ -272,7 +275,7 @@ def _describe(config: Any, task: Task, backbone: Backbone, source: Saved | None)
     if task.trains:
         results["shots"] = {"indices": task.shots.indices, "ids": task.shots.ids}
         results["prompt_list"] = task.data.prompts
-        results["prompts"] = dict(zip(task.classes, task.prompts, strict=True))
+        results["prompts"] = dict(zip(task.classes, task.sentences, strict=True))
     return results
 
 

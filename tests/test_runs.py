@@ -62,6 +62,13 @@ def test_eval_repeats_the_figures_of_train(finished, cli):
     assert results("untuned")["accuracy"] == results(finished)["zero_shot"]
 
 
+def test_a_run_trained_with_one_prompt_can_be_tested_with_seven(finished, cli):
+    cli(*QUICK_DEMO, "--prompts-per-class", "1", "--out", "one")
+    cli("eval", "--data", "demo", "--run", "one", "--prompts-per-class", "7", "--out", "seven")
+    assert results("seven")["zero_shot"] == results(finished)["zero_shot"] != results("one")["zero_shot"]
+    assert results("seven")["setting"]["trained_prompts_per_class"] == 1
+
+
 def test_a_finished_run_is_skipped_and_never_overwritten(finished, cli):
     before = {path: path.read_bytes() for path in finished.glob("[!.]*")}
     assert "zero-shot" in cli(*QUICK_DEMO, "--out", finished)
