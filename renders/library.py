@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from ..harness.devices import slices
 from ..harness.errors import UserError
 from ..harness.storage import atomic, cache_dir, digest
 from ..harness.terminal import progress
@@ -54,11 +56,9 @@ def renders_of(clouds: Tensor, count: int, renderer: str = "builtin") -> list["I
 
 
 def _with_builtin(jobs: list[tuple[Tensor, int]]) -> Iterator[np.ndarray]:
-    import torch
-
     size = 16 if jobs[0][0].is_cuda else 1  # a CPU is fastest while one grid stays in its cache
-    for start in range(0, len(jobs), size):
-        clouds, cameras = zip(*jobs[start : start + size], strict=True)
+    for rows in slices(len(jobs), size):
+        clouds, cameras = zip(*jobs[rows], strict=True)
         yield from builtin.render(torch.stack(clouds), cameras).mul(255).round().byte().cpu().numpy()
 
 
@@ -67,10 +67,10 @@ def _with_blender(jobs: list[tuple[Tensor, int]]) -> Iterator[np.ndarray]:
 
     if not (blender := shutil.which("blender")):
         raise UserError("--renderer blender needs `blender` on the PATH. Install it, or leave the flag out.")
-    for start in range(0, len(jobs), 32):
+    for rows in slices(len(jobs), 32):
         with tempfile.TemporaryDirectory() as folder:
-            files = [Path(folder, f"{index}.json") for index in range(len(jobs[start : start + 32]))]
-            for file, (cloud, camera) in zip(files, jobs[start:], strict=False):
+            files = [Path(folder, f"{index}.json") for index in range(len(jobs[rows]))]
+            for file, (cloud, camera) in zip(files, jobs[rows], strict=True):
                 file.write_text(json.dumps({"points": surface.shell(cloud).tolist(), "camera": camera}))
             script = ["--python-exit-code", "1", "--python", str(Path(__file__).with_name("blender.py"))]
             command = [blender, "--background", "--factory-startup", *script, "--", *map(str, files)]

@@ -17,9 +17,13 @@ def direction(azimuth: float, elevation: float) -> Vector:
     return math.sin(around) * math.cos(above), math.sin(above), math.cos(around) * math.cos(above)
 
 
+def elevation_of(camera: int) -> int:
+    return 15 * (camera % 3)
+
+
 def camera_axes(camera: int) -> list[Vector]:
     """Right, up and backwards. The camera stands at DISTANCE times the last."""
-    azimuth, elevation = 30 * camera, 15 * (camera % 3)
+    azimuth, elevation = 30 * camera, elevation_of(camera)
     return [direction(azimuth + 90, 0), direction(azimuth, elevation + 90), direction(azimuth, elevation)]
 
 

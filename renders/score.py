@@ -10,6 +10,7 @@ import refine3d
 
 from ..harness.protocol import Task
 from .library import cameras_of, renders_of
+from .scene import elevation_of
 
 
 def score(data_root: Path, data: str = "modelnet40", renderer: Literal["builtin", "blender"] = "builtin") -> None:
@@ -19,7 +20,7 @@ def score(data_root: Path, data: str = "modelnet40", renderer: Literal["builtin"
     z_image = model.encode_image(renders_of(part.clouds, 1, renderer))
     right = ((z_image @ model.encode_classes(part.prompts).T).argmax(1).cpu() == part.labels).float()
     print(f"{len(right)} renders: {right.mean():.1%}")
-    elevations = torch.tensor([15 * (cameras_of(cloud[:, :3], 1)[0] % 3) for cloud in part.clouds])
+    elevations = torch.tensor([elevation_of(cameras_of(cloud[:, :3], 1)[0]) for cloud in part.clouds])
     for elevation in elevations.unique():
         print(f"  from {elevation} degrees up: {right[elevations == elevation].mean():.1%}")
 
