@@ -31,10 +31,13 @@ from torch.nn.utils import parametrize
 __path__ = [str(Path(__file__).parent)]
 sys.modules.setdefault("refine3d", sys.modules[__name__])
 
-from refine3d.harness import backbones, cli, devices, inference, runs, settings
+from refine3d.harness import cli, devices, settings
+from refine3d.harness.backbones import weights as backbones
+from refine3d.harness.data.task import Task
 from refine3d.harness.devices import linear
 from refine3d.harness.errors import UserError as UserError
-from refine3d.harness.protocol import Task
+from refine3d.harness.runs import inference
+from refine3d.harness.runs import run as runs
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import farthest_points
 from refine3d.kernels.knn import group

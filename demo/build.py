@@ -12,8 +12,10 @@ import numpy as np
 import torch
 import tyro
 
-from ..harness import backbones, data, towers
-from ..harness.predictions import write_csv
+from ..harness.backbones import towers
+from ..harness.backbones import weights as backbones
+from ..harness.data import datasets as data
+from ..harness.runs.predictions import write_csv
 from ..harness.storage import atomic, write_tensors
 from ..prompts.lookup import read_prompts
 from ..renders import library

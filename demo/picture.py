@@ -7,8 +7,8 @@ import tyro
 
 import refine3d
 
-from ..harness import plots
-from ..harness.protocol import Task
+from ..harness.data.task import Task
+from ..harness.runs import plots
 from ..kernels.fps import farthest_points
 from ..kernels.knn import nearest
 from ..renders.library import renders_of

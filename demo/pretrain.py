@@ -12,7 +12,7 @@ from tqdm import trange
 
 from refine3d import PointBERT
 
-from ..harness.towers import Towers
+from ..harness.backbones.towers import Towers
 from ..kernels.augment import augment
 from .catalogue import Item
 from .procedural import MAKERS

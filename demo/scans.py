@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import trimesh
 
-from ..harness.clouds import normalize
+from ..harness.clouds.sampling import normalize
 from .catalogue import Item
 
 # Each class, and the catalogue names that belong to it.

@@ -8,8 +8,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import devices, published, runs, settings
+from . import devices, settings
 from .errors import UserError
+from .experiments import published
+from .runs import run as runs
 from .terminal import say
 
 USAGE = """\
@@ -80,7 +82,7 @@ def _dispatch(commands: dict[str, Command], name: str, argv: list[str]) -> None:
     elif name in ("report", "compare", "sweep"):
         import tyro
 
-        from . import report, sweep
+        from .experiments import report, sweep
 
         tools: dict[str, Any] = {"report": report.report, "compare": report.compare, "sweep": sweep.Sweep}
         outcome = tyro.cli(tools[name], args=argv, prog=f"refine3d {name}")

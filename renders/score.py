@@ -8,7 +8,7 @@ import tyro
 
 import refine3d
 
-from ..harness.protocol import Task
+from ..harness.data.task import Task
 from .library import cameras_of, renders_of
 from .scene import elevation_of
 

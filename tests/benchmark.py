@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 import refine3d
-from refine3d.harness import devices, runs
+from refine3d.harness import devices
+from refine3d.harness.runs import run as runs
 from refine3d.kernels.benchmark import columns, parse_shape, print_row
 from refine3d.kernels.timing import compare, machine, matmul_rate
 from tests import oracle

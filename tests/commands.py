@@ -26,6 +26,6 @@ if __name__ == "__main__":
     with (
         cheap_towers(),
         mock.patch("refine3d.renders.builtin.render", lambda clouds, _: clouds[:, :8, :3].abs() / 2),
-        mock.patch("refine3d.harness.plots.run_summary"),
+        mock.patch("refine3d.harness.runs.plots.run_summary"),
     ):
         refine3d.main(sys.argv[2:])

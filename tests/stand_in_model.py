@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import refine3d
-from refine3d.harness.towers import Towers
+from refine3d.harness.backbones.towers import Towers
 
 SMALL = {"hidden": 8, "width": 64}
 
@@ -94,4 +94,6 @@ class HashTowers(Towers):
 
 
 def cheap_towers():
-    return mock.patch("refine3d.harness.backbones.openai_clip", lambda device: HashTowers("hash", "hash", device))
+    return mock.patch(
+        "refine3d.harness.backbones.weights.openai_clip", lambda device: HashTowers("hash", "hash", device)
+    )

@@ -13,7 +13,7 @@ from PIL import Image
 
 import refine3d
 from refine3d import UserError
-from refine3d.harness import backbones
+from refine3d.harness.backbones import weights as backbones
 from tests import stand_in_data
 from tests.stand_in_hub import serve
 from tests.stand_in_model import SMALL, save_checkpoint, ulip_state

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from refine3d.harness import data
-from refine3d.harness.data import NAMES, open_dataset
+from refine3d.harness.data import datasets as data
+from refine3d.harness.data.datasets import NAMES, open_dataset
 from refine3d.harness.errors import UserError
 from tests import stand_in_data as toy
 from tests.stand_in_hub import serve

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial import KDTree
 
-from refine3d.harness.clouds import load_cloud, normalize, upright
+from refine3d.harness.clouds.sampling import load_cloud, normalize, upright
 from refine3d.harness.errors import UserError
 from tests.conftest import ROOT
 
@@ -186,6 +186,6 @@ def test_upright_and_normalize_take_batches_and_keep_their_type():
 
 
 def test_no_library_is_imported_before_its_format_is_read():
-    code = "import sys, harness.clouds; print(*sys.modules)"
+    code = "import sys, harness.clouds.sampling; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
     assert not {"torch", "trimesh", "pandas", "h5py", "laspy", "pypcd4"} & set(imported.stdout.split())

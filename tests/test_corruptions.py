@@ -4,8 +4,8 @@ import torch
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
-from refine3d.harness.corruptions import CORRUPTIONS, corrupt
-from refine3d.harness.data import open_dataset
+from refine3d.harness.data.corruptions import CORRUPTIONS, corrupt
+from refine3d.harness.data.datasets import open_dataset
 from tests import stand_in_data as toy
 
 CLOUD = np.hstack([toy.shape("vase", "test", 0, 1024), toy.colours(1024)], dtype=np.float32)

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import refine3d
-from refine3d.harness import devices, runs
+from refine3d.harness import devices
+from refine3d.harness.runs import run as runs
 from tests.oracle import Oracle
 from tests.stand_in_model import SMALL, load_state, sphere, targets, ulip_state
 

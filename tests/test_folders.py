@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from refine3d.harness.clouds import load_cloud
-from refine3d.harness.data import open_dataset
+from refine3d.harness.clouds.sampling import load_cloud
+from refine3d.harness.data.datasets import open_dataset
 from refine3d.harness.errors import UserError
 from tests import stand_in_data as toy
 

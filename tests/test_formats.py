@@ -17,10 +17,10 @@ import trimesh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refine3d.harness import shapes
-from refine3d.harness.clouds import load_cloud
+from refine3d.harness.clouds import shapes
+from refine3d.harness.clouds.formats import SUFFIXES, read
+from refine3d.harness.clouds.sampling import load_cloud
 from refine3d.harness.errors import UserError
-from refine3d.harness.formats import SUFFIXES, read
 
 RANDOM = np.random.default_rng(0)
 XYZ = RANDOM.integers(-4000, 4000, (60, 3)) / 8  # exact in float32 and in three decimals

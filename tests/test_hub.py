@@ -11,9 +11,9 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from refine3d.harness.data import NAMES, open_dataset
+from refine3d.harness.data.datasets import NAMES, open_dataset
+from refine3d.harness.data.hub import downloads, fetch_file
 from refine3d.harness.errors import UserError
-from refine3d.harness.hub import downloads, fetch_file
 from tests import stand_in_data as toy
 from tests.conftest import ROOT
 from tests.stand_in_hub import serve
@@ -199,7 +199,7 @@ def test_a_killed_download_and_one_beside_it_leave_a_whole_data_set(hub, repos, 
             carry_on.wait(60)
 
     hub.midway = stall
-    code = f"import refine3d.harness.data as d; d.open_dataset('sonn_pb', {str(root)!r}, 64).split('test')"
+    code = f"import refine3d.harness.data.datasets as d; d.open_dataset('sonn_pb', {str(root)!r}, 64).split('test')"
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as child:
         try:
             assert halfway.wait(120)

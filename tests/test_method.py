@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import refine3d
 from refine3d import Config, Head, Inference, Plus, UserError
-from refine3d.harness import devices, runs
+from refine3d.harness import devices
+from refine3d.harness.runs import run as runs
 from tests import oracle
 from tests.stand_in_model import SMALL, load_state, sphere, targets, ulip_state
 

@@ -13,7 +13,10 @@ import torch
 
 import refine3d
 from refine3d import UserError
-from refine3d.harness import backbones, runs, storage, towers
+from refine3d.harness import storage
+from refine3d.harness.backbones import towers
+from refine3d.harness.backbones import weights as backbones
+from refine3d.harness.runs import run as runs
 from tests.commands import COMMAND, QUICK, QUICK_DEMO, ROOT, run
 from tests.stand_in_model import sphere
 

@@ -11,7 +11,8 @@ import sys
 import pytest
 
 from refine3d import PointBERT
-from refine3d.harness import published, report, storage
+from refine3d.harness import storage
+from refine3d.harness.experiments import published, report
 from tests import stand_in_data
 from tests.commands import ROOT
 

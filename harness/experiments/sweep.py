@@ -13,17 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..kernels.timing import matmul_rate
-from . import backbones, devices, hub, settings
-from .benchmarks import BENCHMARKS
-from .errors import UserError
+from ...kernels.timing import matmul_rate
+from .. import devices, settings
+from ..backbones import weights as backbones
+from ..data import hub
+from ..data.benchmarks import BENCHMARKS
+from ..errors import UserError
+from ..runs.run import RESULTS
+from ..storage import digest, write_text
+from ..terminal import say
 from .report import PLANS, report
-from .runs import RESULTS
-from .storage import digest, write_text
-from .terminal import say
 
 if TYPE_CHECKING:
-    from .cli import Command
+    from ..cli import Command
 
 CLASSES = {"modelnet40": 40, "shapenet": 55}  # for the estimate of time; the other sets have 15 or fewer
 

@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 from numpy.random import Generator
 
-from .clouds import normalize
+from ..clouds.sampling import normalize
 
 POINTS = 1024
 

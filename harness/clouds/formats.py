@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .errors import UserError
+from ..errors import UserError
 from .meshes import read_glb, read_obj, read_off, read_stl
 from .shapes import Shape, check_complete, check_size, from_columns, from_fields, unit_colors
-from .tables import read_table
+from .text import read_table
 
 PLY_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
 POINT_ARRAYS = {"points", "xyz", "vertices", "pos", "coord", "coords", "cloud", "pointcloud", "point_cloud", "data"}

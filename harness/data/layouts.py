@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import formats
-from .errors import UserError
+from ..clouds import formats
+from ..errors import UserError
 
 if TYPE_CHECKING:
     from .hub import Folder

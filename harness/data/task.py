@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..prompts.lookup import class_prompts
-from .devices import slices
-from .errors import UserError
-from .storage import digest
-from .terminal import progress, say
+from ...prompts.lookup import class_prompts
+from ..devices import slices
+from ..errors import UserError
+from ..storage import digest
+from ..terminal import progress, say
 
 if TYPE_CHECKING:
-    from .data import Split
-    from .runs import Saved
+    from ..runs.run import Saved
+    from .datasets import Split
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Task:
     """`shots` is what `train` tunes on, and `parts` is what gets scored: base and new, all, or nothing."""
 
     def __init__(self, config: Any, run: "Saved | None" = None) -> None:
-        from .data import open_dataset
+        from .datasets import open_dataset
 
         self.config, self.run = config, run
         self.data = open_dataset(config.data, config.data_root, config.points, config.up, config.peer_axes)

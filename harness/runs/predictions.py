@@ -10,10 +10,10 @@ from statistics import harmonic_mean, mean
 
 from torch import Tensor
 
-from ..prompts.lookup import key
-from .errors import UserError
-from .protocol import Part
-from .storage import atomic
+from ...prompts.lookup import key
+from ..data.task import Part
+from ..errors import UserError
+from ..storage import atomic
 
 # A spreadsheet would run a cell that starts like this, unless an apostrophe comes first.
 FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .errors import UserError
+from ..errors import UserError
 from .shapes import Shape, check_complete, check_size, unit_colors
-from .tables import read_text
+from .text import read_text
 
 logging.getLogger("trimesh").addHandler(logging.NullHandler())  # or it prints tracebacks about unused normals
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from .clouds import Cloud, load_cloud
-from .errors import UserError
-from .formats import SUFFIXES
+from ..clouds.formats import SUFFIXES
+from ..clouds.sampling import Cloud, load_cloud
+from ..errors import UserError
 from .hub import Disk
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}

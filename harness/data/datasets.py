@@ -10,14 +10,14 @@ from typing import Literal
 import numpy as np
 import torch
 
+from ..clouds.sampling import GREY, normalize, upright
+from ..errors import UserError
 from . import corruptions, hub
 from .benchmarks import BENCHMARKS, Release
-from .clouds import GREY, normalize, upright
-from .errors import UserError
 from .folders import ClassFolders
 from .layouts import reading
 
-DEMO = Path(__file__).parent.parent / "demo" / "scans.npz"
+DEMO = Path(__file__).parents[2] / "demo" / "scans.npz"
 NAMES = ("demo", *BENCHMARKS)
 
 SplitName = Literal["train", "val", "test"]

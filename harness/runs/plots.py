@@ -10,8 +10,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..storage import atomic
 from .predictions import Rows
-from .storage import atomic
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 MOST_NAMED = 60  # classes whose names fit along a confusion matrix

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import devices
-from .errors import UserError
-from .settings import Source
-from .storage import digest, read_tensors
+from .. import devices
+from ..errors import UserError
+from ..settings import Source
+from ..storage import digest, read_tensors
 from .towers import SlipTowers, Towers, openai_clip
 
-TINY = Path(__file__).parent.parent / "demo" / "tiny.safetensors"
+TINY = Path(__file__).parents[2] / "demo" / "tiny.safetensors"
 # Data set repository, the folder to search first, and file name.
 RELEASED = {
     "ulip2": ("auniquesun/Point-PRC", "pretrained-weights/ulip-2", "pointbert_ulip2.pt"),
@@ -129,7 +129,7 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
 
 
 def _fetch(file: tuple[str, str, str], root: Path) -> Path:
-    from .hub import fetch_file
+    from ..data.hub import fetch_file
 
     repo, under, filename = file
     return fetch_file(repo, filename, root.expanduser(), under)
@@ -173,7 +173,7 @@ def _shape(state: dict[str, Tensor], path: Path) -> dict[str, int]:
 
 def downloads(names: Iterable[str], root: Path) -> list[str]:
     """A line for each file that these backbones would fetch. Touches no network."""
-    from .hub import local_file
+    from ..data.hub import local_file
 
     files = [RELEASED[name] for name in sorted(names) if name in RELEASED]
     files += [SLIP] if {"ulip", "ulip2"} & set(names) else []

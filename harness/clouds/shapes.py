@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .errors import UserError
+from ..errors import UserError
 
 MAX_POINTS = 10_000_000
 MAX_BYTES = 2_000_000_000

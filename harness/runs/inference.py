@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..prompts import lookup
-from . import settings
-from .backbones import Backbone
-from .clouds import GREY, Cloud, load_cloud
-from .devices import slices
-from .errors import UserError
-from .formats import SUFFIXES
-from .protocol import prompts_for
-from .runs import Saved
-from .storage import atomic, digest
-from .terminal import progress, say
+from ...prompts import lookup
+from .. import settings
+from ..backbones.weights import Backbone
+from ..clouds.formats import SUFFIXES
+from ..clouds.sampling import GREY, Cloud, load_cloud
+from ..data.task import prompts_for
+from ..devices import slices
+from ..errors import UserError
+from ..storage import atomic, digest
+from ..terminal import progress, say
+from .run import Saved
 
 TOP = 5
 
@@ -89,8 +89,8 @@ class Reader:
 
 
 def _shapes_in(folder: Path) -> list[Path]:
-    from .folders import COMPANION
-    from .hub import Disk
+    from ..data.folders import COMPANION
+    from ..data.hub import Disk
 
     names = Disk(folder).files()
     return [folder / name for name in names if Path(name).suffix.lower() in SUFFIXES and not COMPANION.search(name)]

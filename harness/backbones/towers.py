@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import devices
-from .errors import UserError
-from .storage import atomic, cache_dir, digest, read_tensors
-from .terminal import progress
+from .. import devices
+from ..errors import UserError
+from ..storage import atomic, cache_dir, digest, read_tensors
+from ..terminal import progress
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SHIPPED = Path(__file__).parent.parent / "demo" / "embeddings.safetensors"
+SHIPPED = Path(__file__).parents[2] / "demo" / "embeddings.safetensors"
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import UserError
+from ..errors import UserError
 from .shapes import COLOR_NAMES, Shape, check_complete, check_size, from_columns, from_fields
 
 DELIMITERS = ";\t|, "  # the comma comes late because it may be a decimal mark

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import UserError
+from ..errors import UserError
 from .formats import read
 
 GREY = 0.4  # the colour that the backbones expect of colourless points

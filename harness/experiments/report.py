@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mean, pstdev
 
-from . import plots, predictions, published
-from .errors import UserError
-from .runs import RESULTS, Results, read_results
-from .storage import write_text
+from ..errors import UserError
+from ..runs import plots, predictions
+from ..runs.run import RESULTS, Results, read_results
+from ..storage import write_text
+from . import published
 
 PLANS = "tables"  # the sub-folder in which a sweep lists the runs behind each cell
 TITLES = {

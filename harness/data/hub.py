@@ -23,10 +23,10 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
+from ..errors import UserError
+from ..storage import atomic, cache_dir, digest, write_text
 from .benchmarks import BENCHMARKS, POINT_PRC, REPO_FOLDERS, Benchmark, Release
-from .errors import UserError
 from .layouts import reading
-from .storage import atomic, cache_dir, digest, write_text
 
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$")
 HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")

@@ -18,13 +18,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.timing import time_call
-from . import devices, predictions, settings
-from .backbones import NAMES, Backbone, open_backbone
-from .errors import UserError
-from .protocol import Part, Task
-from .storage import atomic, digest, read_tensors, write_tensors, write_text
-from .terminal import progress, say
+from ...kernels.timing import time_call
+from .. import devices, settings
+from ..backbones.weights import NAMES, Backbone, open_backbone
+from ..data.task import Part, Task
+from ..errors import UserError
+from ..storage import atomic, digest, read_tensors, write_tensors, write_text
+from ..terminal import progress, say
+from . import predictions
 
 FORMAT = 1
 HEAD = "head"  # its key among the tuned tensors
