@@ -15,10 +15,11 @@ import torch
 import tyro
 from tqdm import tqdm
 
+from refine3d.harness.data import wordnet
+from refine3d.harness.data.prompts import PER_CLASS, TEMPLATE, key, read_prompts, terms
 from refine3d.harness.errors import UserError
 from refine3d.harness.storage import write_text
-from refine3d.prompts import synonyms
-from refine3d.prompts.lookup import PER_CLASS, TEMPLATE, key, read_prompts, terms
+from refine3d.harness.terminal import say
 
 
 @dataclass
@@ -56,21 +57,21 @@ def class_names(options: Options) -> list[str]:
 
 def choose_sense(name: str, pinned: str | None) -> Any | None:
     """The pinned sense, else the clear one. A name in doubt gets none, and its candidates are listed."""
-    wordnet = synonyms.load()
+    corpus = wordnet.load()
     if pinned:
         if not re.fullmatch(r".+\.n\.0*[1-9]\d*", pinned):
             raise UserError(f"{pinned!r} is not a noun sense. Write it like plant.n.02.")
         from nltk.corpus.reader.wordnet import WordNetError
 
         try:
-            return wordnet.synset(pinned)
+            return corpus.synset(pinned)
         except WordNetError as error:
             raise UserError(f"WordNet has no sense {pinned}: {error}.") from error
-    sense = synonyms.clear_sense(key(name))
+    sense = wordnet.clear_sense(key(name))
     if not sense:
-        print(f"{name}: no synonyms unless --senses pins a sense", file=sys.stderr)
-        for lemma in filter(synonyms.is_physical, synonyms.lemmas(key(name))):
-            print(f"    {lemma.synset().name()}: {lemma.synset().definition()}", file=sys.stderr)
+        say(f"{name}: no synonyms unless --senses pins a sense")
+        for lemma in filter(wordnet.is_physical, wordnet.lemmas(key(name))):
+            say(f"    {lemma.synset().name()}: {lemma.synset().definition()}")
     return sense
 
 
@@ -133,7 +134,7 @@ def generate(options: Options) -> None:
     chats = []
     for name in classes:
         sense = choose_sense(name, pinned.get(key(name)))
-        words = terms(name, synonyms.words(sense), classes)
+        words = terms(name, wordnet.words(sense), classes)
         chats += [conversation(word, sense) for word in islice(cycle(words), options.per_class)]
 
     sentences = iter(complete(chats, options))

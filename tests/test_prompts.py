@@ -7,10 +7,10 @@ import unicodedata
 
 import pytest
 
+from refine3d.harness.data.prompts import SHIPPED, class_prompts, key, read_prompts
 from refine3d.harness.errors import UserError
-from refine3d.prompts import generate, synonyms
+from refine3d.prompts import generate
 from refine3d.prompts.generate import Options
-from refine3d.prompts.lookup import class_prompts, key, read_prompts
 from tests.conftest import ROOT
 
 LISTS = {
@@ -99,7 +99,7 @@ def python(*arguments):
 
 @pytest.mark.parametrize(("shipped", "count"), LISTS.items())
 def test_each_class_has_seven_sentences_about_itself(shipped, count):
-    prompts = read_prompts(ROOT / "prompts" / f"{shipped}.json")
+    prompts = read_prompts(SHIPPED / f"{shipped}.json")
     assert len(prompts) == count
     assert class_prompts(list(prompts), shipped) == list(prompts.values())
     sentences = [sentence for group in prompts.values() for sentence in group]
@@ -114,7 +114,7 @@ def test_each_class_has_seven_sentences_about_itself(shipped, count):
 
 
 def test_lvis_starts_from_each_name_and_borrows_no_other():
-    prompts = read_prompts(ROOT / "prompts" / "lvis.json")
+    prompts = read_prompts(SHIPPED / "lvis.json")
     own = [group[0] for group in class_prompts(list(prompts), None, "template")]
     assert len(own) == 1156
     assert [group[0] for group in prompts.values()] == own
@@ -122,14 +122,14 @@ def test_lvis_starts_from_each_name_and_borrows_no_other():
 
 
 def test_generated_list_covers_modelnet40(capsys):
-    classes = list(read_prompts(ROOT / "prompts" / "modelnet40.json"))
-    prompts = class_prompts(classes, "modelnet40", str(ROOT / "prompts" / "modelnet40-smollm2.json"))
+    classes = list(read_prompts(SHIPPED / "modelnet40.json"))
+    prompts = class_prompts(classes, "modelnet40", str(SHIPPED / "modelnet40-smollm2.json"))
     assert [len(group) for group in prompts] == [7] * 40
     assert capsys.readouterr().err == ""
 
 
 def test_shipped_sentences_follow_the_order_and_spelling_asked_for():
-    shipped = read_prompts(ROOT / "prompts" / "modelnet40.json")
+    shipped = read_prompts(SHIPPED / "modelnet40.json")
     prompts = class_prompts(["TV Stand", "gizmo", "bed"], "modelnet40")
     assert prompts == [shipped["tv_stand"], template("gizmo"), shipped["bed"]]
 
@@ -186,19 +186,37 @@ def test_interrupted_wordnet_download(nltk_data):
 
 
 def test_warm_lookup_imports_no_nltk_and_notices_a_download(nltk_data, monkeypatch):
-    def lookup(**patches):
+    def lookup():
         """Look up as a process does that has yet to import nltk."""
         with monkeypatch.context() as patch:
             patch.delitem(sys.modules, "nltk")
-            for name, value in patches.items():
-                patch.setattr(synonyms, name, value)
+            patch.setattr(os, "access", lambda path, _: path.is_relative_to(nltk_data) and path.exists())
             prompts = class_prompts(["sofa"], None)
             assert "nltk" not in sys.modules
         return prompts
 
-    assert lookup(search_path=lambda: [str(nltk_data)]) == lookup(load=None) == [template("sofa")]
+    assert lookup() == [template("sofa")]
     write_wordnet(nltk_data)
-    assert class_prompts(["sofa"], None) == lookup(load=None) == [template("sofa", "couch", "lounge")]
+    assert class_prompts(["sofa"], None) == lookup() == [template("sofa", "couch", "lounge")]
+
+
+def test_wordnet_is_looked_for_where_nltk_looks():
+    result = python(
+        "-c",
+        "from pathlib import Path; from refine3d.harness.data.wordnet import search_path; ours = search_path();"
+        "import nltk; assert list(map(Path, ours)) == list(map(Path, nltk.data.path)), nltk.data.path",
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda _: b"7", lambda text: text.replace(b"couch", b"pouch")])
+def test_a_damaged_cache_entry_is_computed_again(wordnet, tmp_path, damage):
+    class_prompts(["sofa"], None)
+    [entry] = (tmp_path / "cache/wordnet").iterdir()
+    good = entry.read_bytes()
+    entry.write_bytes(damage(good))
+    assert class_prompts(["sofa"], None) == [template("sofa", "couch", "lounge")]
+    assert entry.read_bytes() == good
 
 
 # A user's file
@@ -293,7 +311,7 @@ def test_first_sentence(text, expected):
     ("mistake", "cause"),
     [
         ({"classes": ()}, "--classes"),
-        ({"classes": ("bed",), "classes_from": ROOT / "prompts" / "demo.json"}, "twice"),
+        ({"classes": ("bed",), "classes_from": SHIPPED / "demo.json"}, "twice"),
         ({"senses": {"cot": "sofa.n.01"}}, "cot"),
         ({"senses": {"sofa": "sofa.n.00"}}, "not a noun sense"),
         ({"senses": {"sofa": "sofa.n.02"}}, "no sense sofa.n.02"),

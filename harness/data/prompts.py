@@ -1,14 +1,15 @@
 """The sentences that describe each class: shipped, the user's own, or a template filled with synonyms."""
 
 import json
-import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..harness.errors import UserError
-from . import synonyms
+from ..errors import UserError
+from ..terminal import say
+from . import wordnet
 
+SHIPPED = Path(__file__).parents[2] / "prompts"
 TEMPLATE = "A 3D point cloud of a {}"
 PER_CLASS = 7  # Table 1
 FORMAT = 'Expected UTF-8 JSON like {"chair": ["A 3D point cloud of a seat with four legs"]}.'
@@ -17,19 +18,19 @@ FORMAT = 'Expected UTF-8 JSON like {"chair": ["A 3D point cloud of a seat with f
 def class_prompts(classes: Sequence[str], shipped: str | None, source: str = "shipped") -> list[list[str]]:
     """The sentences of each class, in order.
 
-    `shipped` names the data set's list in this folder, or is None for a user's own classes.
+    `shipped` names the data set's list in SHIPPED, or is None for a user's own classes.
     `source` is "shipped", "template", "wordnet" or the path of a JSON file.
     """
     if source == "template":
         return [[TEMPLATE.format(spoken(name))] for name in classes]
     known: dict[str, list[str]] = {}
     if source == "wordnet":
-        if not synonyms.location():
-            raise UserError(f"The prompt source 'wordnet' needs WordNet. {synonyms.INSTALL}")
+        if not wordnet.location():
+            raise UserError(f"The prompt source 'wordnet' needs WordNet. {wordnet.INSTALL}")
     elif source != "shipped":
         known = user_prompts(Path(source), classes)
     elif shipped:
-        known = by_key(read_prompts(Path(__file__).with_name(f"{shipped}.json")))
+        known = by_key(read_prompts(SHIPPED / f"{shipped}.json"))
     return [known.get(key(name)) or from_wordnet(name, classes) for name in classes]
 
 
@@ -53,7 +54,7 @@ def terms(name: str, words: Iterable[str], classes: Sequence[str]) -> list[str]:
 
 
 def from_wordnet(name: str, classes: Sequence[str]) -> list[str]:
-    return [TEMPLATE.format(term) for term in terms(name, synonyms.cached_synonyms(key(name)), classes)[:PER_CLASS]]
+    return [TEMPLATE.format(term) for term in terms(name, wordnet.synonyms(key(name)), classes)[:PER_CLASS]]
 
 
 def user_prompts(path: Path, classes: Sequence[str]) -> dict[str, list[str]]:
@@ -64,7 +65,7 @@ def user_prompts(path: Path, classes: Sequence[str]) -> dict[str, list[str]]:
     if len(missing) == len(classes):
         raise UserError(f"{path} matches no class. Its keys must be class names: {some(classes)}.")
     if missing:
-        print(f"{path} has no prompts for {some(missing)}; using the template there.", file=sys.stderr)
+        say(f"{path} has no prompts for {some(missing)}; using the template there.")
     return known
 
 

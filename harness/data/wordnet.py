@@ -1,6 +1,6 @@
 """WordNet synonyms of a class name. A name whose meaning is in doubt gets none.
 
-Importing nltk and loading WordNet take seconds, so `cached_synonyms` does neither for a name that it has seen.
+Importing nltk and loading WordNet take seconds, so `synonyms` does neither for a name that it has seen.
 """
 
 import importlib.util
@@ -8,12 +8,12 @@ import json
 import os
 import sys
 import zipfile
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..harness.errors import UserError
-from ..harness.storage import cache_dir, digest, write_text
+from ..errors import UserError
+from ..storage import cache_dir, digest, write_text
 
 INSTALL = "Install it with `pip install nltk && python -m nltk.downloader wordnet`."
 
@@ -60,31 +60,37 @@ def words(sense: Any | None) -> list[str]:
     return [name.replace("_", " ") for name in names if name.islower() and load().synsets(name, "n")[0] == sense]
 
 
-def cached(key: list[object], compute: Callable[[], list[str]]) -> list[str]:
-    rules = Path(__file__).read_text(encoding="utf-8")  # an edit to this file invalidates every entry
-    path = cache_dir() / "wordnet" / f"{digest(rules, key)}.json"
-    if not path.exists():
-        write_text(path, json.dumps(compute()))
-    return json.loads(path.read_text(encoding="utf-8"))
-
-
 def search_path() -> list[str]:
-    import nltk
-
-    return [str(folder) for folder in nltk.data.path]
+    """The folders in which nltk looks. It is asked only if it is imported already."""
+    if nltk := sys.modules.get("nltk"):
+        return [str(folder) for folder in nltk.data.path]
+    parents = ["~", sys.prefix, f"{sys.prefix}/share", f"{sys.prefix}/lib"]
+    if sys.platform == "win32":
+        parents += [os.environ.get("APPDATA", "C:/"), "C:/", "D:/", "E:/"]
+    else:
+        parents += ["/usr/share", "/usr/local/share", "/usr/lib", "/usr/local/lib"]
+    chosen = filter(None, os.environ.get("NLTK_DATA", "").split(os.pathsep))
+    return list(map(os.path.expanduser, [*chosen, *(f"{parent}/nltk_data" for parent in parents)]))
 
 
 def location() -> Path | None:
-    """Where nltk would find WordNet. Only its search path is cached, so a later download is noticed."""
+    """Where nltk would find WordNet."""
     if not importlib.util.find_spec("nltk"):
         return None
-    settings: list[object] = [sys.prefix, os.environ.get("NLTK_DATA"), os.environ.get("HOME")]
-    folders = search_path() if "nltk" in sys.modules else cached(settings, search_path)
-    places = (Path(folder, "corpora", name) for name in ("wordnet", "wordnet.zip") for folder in folders)
+    places = (Path(folder, "corpora", name) for name in ("wordnet", "wordnet.zip") for folder in search_path())
     return next((place for place in places if os.access(place, os.R_OK)), None)
 
 
-def cached_synonyms(name: str) -> list[str]:
+def synonyms(name: str) -> list[str]:
     """The words for the clear sense of `name`; none where WordNet is not installed."""
-    place = location()
-    return cached([str(place), name], lambda: words(clear_sense(name))) if place else []
+    if not (place := location()):
+        return []
+    rules = Path(__file__).read_text(encoding="utf-8")  # an edit to this file invalidates every entry
+    entry = cache_dir() / "wordnet" / f"{digest(rules, str(place), name)}.json"
+    with suppress(OSError, ValueError, TypeError):  # an entry that is missing or damaged
+        found, checksum = json.loads(entry.read_bytes())
+        if checksum == digest(found):
+            return found
+    found = words(clear_sense(name))
+    write_text(entry, json.dumps([found, digest(found)]))
+    return found
