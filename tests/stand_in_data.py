@@ -24,7 +24,7 @@ NAMES = {
     "pointda": "bathtub bed bookshelf cabinet chair lamp monitor plant sofa table",
     "11": "bed cabinet chair desk display door shelf sink sofa table toilet",
     "9": "bag bed cabinet chair display pillow shelf sofa table",
-    "omni3d": "anise antique apple bamboo_shoots zongzi",
+    "omni3d": "anise antique apple toy_train zongzi",
     "lvis": "Band_Aid airplane chair toast_(food)",
 }
 CLASSES = {key: names.split() for key, names in NAMES.items()}

@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from refine3d.harness.data import datasets as data
-from refine3d.harness.data.datasets import NAMES, open_dataset
+from refine3d.harness.data import layouts
+from refine3d.harness.data.benchmarks import BENCHMARKS, Benchmark, Release
+from refine3d.harness.data.datasets import open_dataset
+from refine3d.harness.data.prompts import SHIPPED, key, read_prompts
 from refine3d.harness.errors import UserError
 from tests import stand_in_data as toy
 from tests.stand_in_hub import serve
@@ -63,7 +66,7 @@ def assert_holds(dataset, split_name, variant="", normalised=True, points=500):
         seen.append(label)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "demo"])
+@pytest.mark.parametrize("name", SETS)
 def test_every_set_is_upright_cut_and_labelled(root, name):
     classes, variant, splits, normalised, prompts = SETS[name]
     dataset = open_dataset(name, root, 500)
@@ -74,6 +77,49 @@ def test_every_set_is_upright_cut_and_labelled(root, name):
             assert_holds(dataset, split, variant, normalised)
         else:
             assert dataset.split(split) is None
+
+
+@pytest.mark.parametrize("name", [name for name, benchmark in BENCHMARKS.items() if benchmark.prompts])
+def test_every_row_has_prompts_for_the_classes_it_lists(name):
+    known = set(map(key, read_prompts(SHIPPED / f"{BENCHMARKS[name].prompts}.json")))
+    for release in BENCHMARKS[name].releases:
+        assert callable(release.classes) or set(map(key, release.classes)) <= known
+
+
+def test_a_new_benchmark_is_one_row(tmp_path, monkeypatch):
+    monkeypatch.setitem(BENCHMARKS, "cups", Benchmark("cups", [Release("cups", layouts.hdf5(), ["mug", "bowl"])]))
+    with pytest.raises(UserError, match=f"{tmp_path}/cups is missing.*--data-root"):
+        open_dataset("cups", tmp_path, 500).split("test")
+    with pytest.raises(UserError, match=r"data sets are .*cups"):
+        open_dataset("cup", tmp_path, 500)
+    (tmp_path / "cups").mkdir()
+    for split in "train", "test":
+        with h5py.File(tmp_path / f"cups/{split}.h5", "w") as file:
+            file["data"] = [toy.raw(toy.shape(name, split, i)) for name, i in toy.rows(["bowl", "mug"], split)]
+            file["label"] = [1, 0, 1, 0]
+        assert_holds(open_dataset("cups", tmp_path, 500), split)
+    assert open_dataset("cups", tmp_path, 500).split("val") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"), [("sonn_pb", 2048), ("modelnet40", 2048), ("mn11", 2048), ("lvis", 10_000), ("demo", 1024)]
+)
+def test_dense_clouds_hold_every_point_in_the_frame_of_the_cut(root, name, stored):
+    split = open_dataset(name, root, 64).split("test")
+    whole = open_dataset(name, root, stored).split("test").read([5, 0])[..., :3].numpy()
+    for dense, cut, expected in zip(split.dense(torch.tensor([5, 0])), split.read([5, 0]), whole, strict=True):
+        assert (dense.shape, dense.dtype) == ((stored, 3), np.float32)
+        np.testing.assert_array_equal(dense[:64], cut[:, :3])
+        np.testing.assert_allclose(unit(dense), unit(expected), atol=1e-5)
+    assert split.dense([]) == []
+
+
+def test_hidden_files_are_no_samples(tmp_path):
+    toy.write_omni3d(tmp_path)
+    folder = tmp_path / "xset/dg/omniobject3d/1024"
+    (folder / "apple/apple_000/._pcd_1024.ply").touch()
+    (folder / "__MACOSX").mkdir()
+    assert_holds(open_dataset("omni3d", tmp_path, 500), "test")
 
 
 def test_original_layouts_load_and_give_way_to_point_prcs(tmp_path):
@@ -133,6 +179,7 @@ def test_a_short_cloud_is_normalised_and_then_repeats(root):
     [cloud] = split.read([split.ids.index("bed/test/bed_1.npy")])
     np.testing.assert_allclose(cloud[:700, :3], unit(toy.shape("bed", "test", 1, 700)), atol=1e-5)
     assert torch.equal(cloud[700:], cloud[:324])
+    assert len(split.dense([split.ids.index("bed/test/bed_1.npy")])[0]) == 700
 
 
 def test_only_lvis_has_colour(root):
@@ -190,10 +237,10 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
-def overwrite(key, value):
+def overwrite(field, value):
     def damage(path):
         with h5py.File(path, "r+") as file:
-            file[key][3] = value
+            file[field][3] = value
 
     return damage
 

@@ -51,6 +51,22 @@ def test_counts_shrink_with_the_cloud():
     assert [len(corrupt(CLOUD[:256], kind, "a")) for kind in ("dropout_global", "dropout_local")] == [128, 181]
 
 
+@pytest.mark.parametrize("kind", CORRUPTIONS)
+@pytest.mark.parametrize("points", [32, 33, 45])
+def test_a_corrupted_cloud_still_fills_a_patch(root, kind, points):
+    clouds = open_dataset(f"demo+{kind}", root, points).split("test").read(range(50))
+    assert clouds.shape == (50, 32 if "dropout" in kind else points, 6)
+    if (kind, points) == ("dropout_global", 32):
+        assert torch.equal(clouds[:, :16], clouds[:, 16:])
+
+
+def test_dense_clouds_are_corrupted_only_where_the_model_sees_them_so(root):
+    corrupted = open_dataset("sonn_pb+jitter", root, 64)
+    np.testing.assert_array_equal(corrupted.split("test").dense([3]), corrupted.split("test").read([3])[..., :3])
+    clean = open_dataset("sonn_pb", root, 64).split("train")
+    np.testing.assert_array_equal(corrupted.split("train").dense([3]), clean.dense([3]))
+
+
 def test_add_global_fills_the_ball_evenly():
     radii = np.linalg.norm(draws("add_global")[:, 1024:], axis=2)
     assert radii.max() <= 1 and np.mean(radii < 0.5) == pytest.approx(1 / 8, abs=0.02)

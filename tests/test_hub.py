@@ -11,9 +11,9 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from refine3d.harness.data.datasets import NAMES, open_dataset
-from refine3d.harness.data.hub import downloads, fetch_file
+from refine3d.harness.data.datasets import open_dataset
 from refine3d.harness.errors import UserError
+from refine3d.harness.hub import fetch_file
 from tests import stand_in_data as toy
 from tests.conftest import ROOT
 from tests.stand_in_hub import serve
@@ -59,15 +59,18 @@ def fetched(hub):
 @pytest.mark.parametrize(
     ("name", "files"),
     [
-        ("sonn_pb", ["test_files.txt", "test_objectdataset_augmentedrot_scale75.h5"]),
-        ("sonn_bg_11", ["test_files.txt", "test_objectdataset.h5"]),
-        ("shapenet", ["shape_names_with_rowid.txt", "test0.h5", "test_files.txt"]),
+        ("sonn_pb", ["test_files.txt", "test_objectdataset_augmentedrot_scale75.h5", "val_files.txt", "valid.h5"]),
+        ("sonn_bg_11", ["test_files.txt", "test_objectdataset.h5", "val_files.txt", "valid.h5"]),
+        (
+            "shapenet",
+            ["shape_names.txt", "shape_names_with_rowid.txt", "test0.h5", "test_files.txt", "val0.h5", "val_files.txt"],
+        ),
         ("modelnet_c_jitter", ["jitter_2.h5"]),
         ("omni3d", ["pcd_1024.ply"] * 10),
         ("lvis", ["objaverse_lvis.zip"]),
     ],
 )
-def test_only_the_split_is_fetched_and_only_once(hub, repos, root, capsys, name, files):
+def test_a_test_fetches_no_training_files_and_only_once(hub, repos, root, capsys, name, files):
     open_dataset(name, root, 64)
     expected = original(name, repos)
     assert not hub.requests
@@ -78,11 +81,47 @@ def test_only_the_split_is_fetched_and_only_once(hub, repos, root, capsys, name,
     assert torch.equal(clouds(name, root), first) and not hub.requests
 
 
-def test_training_fetches_only_its_shots(hub, root):
+def test_training_fetches_the_rest_and_lists_no_other_data_set(hub, root):
+    clouds("mn11", root)
+    assert not any("/train/" in path for path in hub.downloaded)
     split = open_dataset("mn11", root, 64).split("train")
-    assert len(split) == 22 and not hub.downloaded
-    split.read([21, 0])
-    assert fetched(hub) == ["bed_0.npy", "toilet_1.npy"]
+    assert split.read(range(len(split))).shape == (22, 64, 6)
+    assert len(set(hub.downloaded)) == len(hub.downloaded) == 45
+    assert set(hub.listed) == {f"{PRC}/new-3ddg-benchmarks/xset/sim2real/modelnet_11"}
+
+
+def test_files_already_in_the_cache_are_not_fetched(hub, repos, root, tmp_path):
+    shutil.copytree(repos[PRC], tmp_path / "cache/hub" / PRC)
+    assert fetch_file(PRC, "pointbert_ulip2.pt", root).read_bytes() == b"weights" and not hub.requests
+    assert torch.equal(clouds("sonn_pb", root), original("sonn_pb", repos)) and not hub.downloaded
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"[")])
+@pytest.mark.parametrize(
+    ("name", "entry", "again"),
+    [
+        ("sonn_bg", "hub/**/valid.h5", ["valid.h5"]),
+        ("sonn_bg", "hub/**/.receipts/*", []),
+        ("lvis", "hub/**/*.zip", ["objaverse_lvis.zip"]),
+        ("lvis", "unpacked/**/*.npy", []),
+        ("lvis", "unpacked/*.json", []),
+    ],
+)
+def test_a_damaged_cache_is_repaired(hub, root, tmp_path, name, entry, again, damage):
+    first = clouds(name, root)
+    hub.downloaded.clear()
+    damage(next((tmp_path / "cache").glob(entry)))
+    assert torch.equal(clouds(name, root), first) and fetched(hub) == again
+
+
+def test_damage_that_keeps_the_size_is_named_and_the_remedy_works(hub, root, tmp_path):
+    first = clouds("sonn_bg", root)
+    [file] = (tmp_path / "cache").rglob("test_objectdataset.h5")
+    file.write_bytes(bytes(file.stat().st_size))
+    with pytest.raises(UserError, match=f"{file}.*Delete it"):
+        clouds("sonn_bg", root)
+    file.unlink()
+    assert torch.equal(clouds("sonn_bg", root), first)
 
 
 @pytest.mark.parametrize(
@@ -137,12 +176,14 @@ def test_what_the_hub_lacks_is_named(hub, root, tmp_path):
     hub.repos[PRC] = tmp_path / "repo"
     toy.write_modelnet_c(hub.repos[PRC] / "new-3ddg-benchmarks")
     next(hub.repos[PRC].rglob("scale_2.h5")).unlink()
+    (hub.repos[PRC] / "unrelated.zip").write_bytes(b"large")
     with pytest.raises(UserError, match=r"has no .*scale_2\.h5\. Put"):
         clouds("modelnet_c_scale", root)
-    with pytest.raises(UserError, match=r"shapenetcorev2\. Put"):
+    with pytest.raises(UserError, match=r"shapenetcorev2/\*\. Put"):
         clouds("shapenet", root)
     with pytest.raises(UserError, match=r"slip\.pt\. Put"):
         fetch_file(PRC, "slip.pt", root)
+    assert not hub.downloaded
 
 
 def test_a_rearranged_repository_is_listed_again(hub, root, tmp_path):
@@ -152,42 +193,19 @@ def test_a_rearranged_repository_is_listed_again(hub, root, tmp_path):
         (top / "old" / name).write_text(name)
     fetch_file(PRC, "a.pt", root)
     (top / "old").rename(top / "new")
-    with pytest.raises(UserError):
-        fetch_file(PRC, "b.pt", root)
     assert fetch_file(PRC, "b.pt", root).read_text() == "b.pt"
 
 
-@pytest.mark.parametrize("under", ["pretrained-weights", "", "a/wrong/hint"])
-def test_a_checkpoint_is_found_without_walking_the_data(hub, root, under):
+@pytest.mark.parametrize("under", ["pretrained-weights/ulip-2", "pretrained-weights/wrong/hint", "", "wrong"])
+def test_a_checkpoint_is_found_from_the_hint_upwards(hub, root, under):
     assert fetch_file(PRC, "pointbert_ulip2.pt", root, under).read_bytes() == b"weights"
-    assert max(path.count("/") for path in hub.listed) <= 4
-    assert not any("recursive=true" in request.lower() for request in hub.requests)
-    assert under != "pretrained-weights" or not any("benchmarks" in path for path in hub.listed)
+    assert "weights" not in under or all("pretrained-weights" in path for path in hub.listed)
     hub.requests.clear()
     assert fetch_file(PRC, "pointbert_ulip2.pt", root).read_bytes() == b"weights"
     (root / "checkpoints/ulip").mkdir(parents=True)
     (root / "checkpoints/ulip/pointbert_ulip2.pt").write_bytes(b"mine")
     assert fetch_file(PRC, "pointbert_ulip2.pt", root).read_bytes() == b"mine"
     assert not hub.requests
-
-
-def test_downloads_tells_what_is_missing_without_asking(hub, repos, root):
-    names = ["demo", "sonn_pb", "sonn_pb+jitter", "sonn_pb_9", "omni3d"]
-
-    def missing():
-        hub.requests.clear()
-        lines = downloads(names, root)
-        assert not hub.requests
-        return [line.partition(":")[0] for line in lines]
-
-    assert missing() == ["sonn_pb", "sonn_pb_9", "omni3d"]
-    toy.write_omni3d(root)
-    clouds("sonn_pb", root)
-    assert missing() == ["sonn_pb"]
-    for split in "train", "val":
-        open_dataset("sonn_pb", root, 64).split(split)
-    assert missing() == []
-    assert [line[:4] for line in downloads(NAMES, repos[PRC])] == ["lvis"]
 
 
 def test_a_killed_download_and_one_beside_it_leave_a_whole_data_set(hub, repos, root):
@@ -203,7 +221,6 @@ def test_a_killed_download_and_one_beside_it_leave_a_whole_data_set(hub, repos, 
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as child:
         try:
             assert halfway.wait(120)
-            assert downloads(["sonn_pb_9"], root)
             threading.Timer(0.5, child.kill).start()
             assert torch.equal(clouds("sonn_pb", root), original("sonn_pb", repos))
         finally:

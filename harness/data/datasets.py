@@ -1,8 +1,8 @@
 """One way in to every kind of data: a benchmark, the demo, a user's folder, or a corrupted version of any of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -10,25 +10,29 @@ from typing import Literal
 import numpy as np
 import torch
 
-from ..clouds.sampling import GREY, normalize, upright
+from ..clouds.sampling import GREY, upright
 from ..errors import UserError
-from . import corruptions, hub
-from .benchmarks import BENCHMARKS, Release
+from . import corruptions
+from .benchmarks import BENCHMARKS
 from .folders import ClassFolders
 from .layouts import reading
+from .sources import Source, locate
 
 DEMO = Path(__file__).parents[2] / "demo" / "scans.npz"
-NAMES = ("demo", *BENCHMARKS)
+DENSE = 10_000  # the most points that a render is made from
+PATCH = 32  # the encoder needs this many points, so a shorter cloud repeats
 
 SplitName = Literal["train", "val", "test"]
+Clouds = Callable[[Sequence[int]], Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Split:
     labels: torch.Tensor
     ids: list[str]  # the row number in HDF5, or else the relative path
-    clouds: Callable[[Sequence[int]], Sequence[np.ndarray]]
+    clouds: Clouds
     official: bool = False  # it is the whole published split, so published figures can stand beside ours
+    uncut: Clouds | None = None  # where the source stores more points than `clouds` gives
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -38,6 +42,11 @@ class Split:
         if not len(indices):
             return self.read([0])[:0]
         return torch.from_numpy(np.stack(self.clouds([int(index) for index in indices]), dtype=np.float32))
+
+    def dense(self, indices: Sequence[int]) -> list[np.ndarray]:
+        """Each cloud with all of its stored points, up to 10,000: (n, 3) float32, in the frame that `read` gives."""
+        clouds = (self.uncut or self.clouds)([int(index) for index in indices])
+        return [np.array(cloud[:DENSE, :3], np.float32, order="C") for cloud in clouds]
 
 
 class Dataset(ABC):
@@ -72,7 +81,7 @@ def open_dataset(name: str, root: Path, points: int, up: str | None = None, peer
         versions = {count: open_dataset(clean, root, count, up, peer_axes) for count in (points, cut)}
         return _Corrupted(versions[points], versions[cut], kind, points)
     raise UserError(
-        f"{name!r} is neither a folder nor a data set. The data sets are {', '.join(NAMES)}. "
+        f"{name!r} is neither a folder nor a data set. The data sets are demo, {', '.join(BENCHMARKS)}. "
         f"Any of them takes a corruption: +{', +'.join(corruptions.CORRUPTIONS)}."
     )
 
@@ -84,30 +93,32 @@ class _Benchmark(Dataset):
         self.prompts, self.protocol = self.benchmark.prompts, self.benchmark.protocol
 
     @cached_property
-    def found(self) -> tuple[Release, hub.Folder]:
-        return hub.locate(self.benchmark, self.root)
+    def source(self) -> Source:
+        return locate(self.benchmark, self.root)
 
     @cached_property
     def classes(self) -> list[str]:
-        release, folder = self.found
-        return release.classes(folder)
+        return self.source.release.class_names(self.source.folder("test"))
 
     def split(self, name: SplitName) -> Split | None:
-        release, folder = self.found
+        release = self.source.release
         if name not in release.sizes:
             return None
-        samples = release.read(folder, name, self.classes)
-        count = min(self.points, samples.stored)
+        samples = release.read(self.source.folder(name), name, self.classes)
+        count = min(self.points, max(samples.stored, PATCH))
 
-        def prepare(cloud: np.ndarray, label: int) -> np.ndarray:
-            xyz = self.turn(cloud[:, :3], self.classes[label])
-            cloud = _coloured(normalize(xyz.astype(np.float64)) if release.normalize else xyz, cloud[:, 3:])
-            return np.resize(cloud, (count, 6))  # a short cloud repeats
+        def load(indices: Sequence[int], rows: int) -> Iterator[np.ndarray]:
+            for cloud, index in zip(samples.load(indices, rows), indices, strict=True):
+                xyz = self.turn(cloud[:, :3], self.classes[samples.labels[index]])
+                yield _coloured(_normalized(xyz, count) if release.normalize else xyz, cloud[:, 3:])
 
-        def clouds(indices: Sequence[int]) -> list[np.ndarray]:
-            return list(map(prepare, samples.load(indices, count), samples.labels[list(indices)]))
-
-        return Split(torch.from_numpy(samples.labels), samples.ids, clouds, release.is_whole(name, len(samples.ids)))
+        return Split(
+            torch.from_numpy(samples.labels),
+            samples.ids,
+            lambda indices: [np.resize(cloud, (count, 6)) for cloud in load(indices, count)],  # a short cloud repeats
+            release.is_whole(name, len(samples.ids)),
+            lambda indices: list(load(indices, max(count, DENSE))),
+        )
 
     def turn(self, xyz: np.ndarray, class_name: str) -> np.ndarray:
         if self.peer_axes and not self.up:
@@ -129,9 +140,13 @@ class _Demo(Dataset):
 
     def split(self, name: SplitName) -> Split:
         with reading(DEMO), np.load(DEMO) as file:
-            xyz, labels = upright(file[f"{name}_points"][:, : self.points], self.up), file[f"{name}_labels"]
-        ids = [str(row) for row in range(len(xyz))]
-        return Split(torch.from_numpy(labels).long(), ids, lambda indices: [_coloured(xyz[i]) for i in indices])
+            xyz, labels = upright(file[f"{name}_points"], self.up), file[f"{name}_labels"]
+        return Split(
+            torch.from_numpy(labels).long(),
+            [str(row) for row in range(len(xyz))],
+            lambda indices: [_coloured(xyz[i, : self.points]) for i in indices],
+            uncut=lambda indices: [xyz[i] for i in indices],
+        )
 
 
 class _Own(Dataset):
@@ -163,14 +178,20 @@ class _Corrupted(Dataset):
     def split(self, name: SplitName) -> Split | None:
         if not (split := (self.clean if name == "train" else self.source).split(name)):
             return None
+        if name == "train":
+            return replace(split, official=False)
 
-        def clouds(indices: Sequence[int]) -> list[np.ndarray]:
-            pairs = zip(split.clouds(indices), indices, strict=True)
-            return [
-                corruptions.corrupt(cloud, self.kind, f"{name}/{split.ids[i]}")[: self.points] for cloud, i in pairs
-            ]
+        def corrupt(cloud: np.ndarray, index: int) -> np.ndarray:
+            cloud = corruptions.corrupt(cloud, self.kind, f"{name}/{split.ids[index]}")
+            return np.resize(cloud, (min(self.points, max(len(cloud), PATCH)), 6))
 
-        return Split(split.labels, split.ids, split.clouds if name == "train" else clouds)
+        return Split(split.labels, split.ids, lambda indices: list(map(corrupt, split.clouds(indices), indices)))
+
+
+def _normalized(xyz: np.ndarray, count: int) -> np.ndarray:
+    """Moved and scaled so that the first `count` points are centred in the unit ball."""
+    centred = xyz - xyz[:count].astype(np.float64).mean(axis=0)
+    return centred / (np.linalg.norm(centred[:count], axis=1).max() or 1)
 
 
 def _coloured(xyz: np.ndarray, rgb: np.ndarray | None = None) -> np.ndarray:

@@ -1,22 +1,20 @@
 """How the benchmarks' files are laid out: one function for each way to store a split or to name the classes."""
 
-from __future__ import annotations
-
-import io
 import pickle
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import PurePosixPath, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 
 from ..clouds import formats
 from ..errors import UserError
+from ..storage import cache_dir
 
-if TYPE_CHECKING:
-    from .hub import Folder
+HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
 
 
 @dataclass(frozen=True)
@@ -29,40 +27,46 @@ class Samples:
     load: Callable[[Sequence[int], int], list[np.ndarray]]
 
 
-Reader = Callable[["Folder", str, list[str]], Samples]  # folder, split, classes
-Namer = Callable[["Folder"], list[str]]
+Reader = Callable[[Path, str, list[str]], Samples]  # folder, split, classes
+Namer = Callable[[Path], list[str]]
 
 
 # Class names
 
 
 def name_file(name: str, otherwise: list[str] | None = None) -> Namer:
-    return lambda folder: otherwise if otherwise and name not in folder.entries() else _lines(folder, name)
+    return lambda folder: otherwise if otherwise and not (folder / name).exists() else _lines(folder / name)
 
 
-def lvis_names(folder: Folder) -> list[str]:
-    if "classnames.txt" in folder.entries():
-        return _lines(folder, "classnames.txt")
+def folder_names(folder: Path) -> list[str]:
+    return [path.name for path in visible(folder, "*") if path.is_dir()]
+
+
+def lvis_names(folder: Path) -> list[str]:
+    if (folder / "classnames.txt").exists():
+        return _lines(folder / "classnames.txt")
     return [name for _, name in sorted({row[:2] for row in _lvis_rows(folder)})]
 
 
 # Many clouds to a file
 
 
-def listed_hdf5(folder: Folder, split: str, classes: list[str]) -> Samples:
+def listed_hdf5(folder: Path, split: str, classes: list[str]) -> Samples:
     """`<split>_files.txt` names HDF5 files by the paths they had on their author's machine."""
-    names = [PureWindowsPath(line).name for line in _lines(folder, f"{split}_files.txt")]
-    return _hdf5(folder, names, classes)
+    names = [PureWindowsPath(line).name for line in _lines(folder / f"{split}_files.txt")]
+    return _hdf5([folder / name for name in names], classes)
 
 
-def named_hdf5(**names: str) -> Reader:
-    return lambda folder, split, classes: _hdf5(folder, [names[split]], classes)
+def hdf5(train: str = "train.h5", val: str = "val.h5", test: str = "test.h5") -> Reader:
+    """A file for each split, with `data` of shape (clouds, points, 3) and a `label` for each cloud."""
+    names = {"train": train, "val": val, "test": test}
+    return lambda folder, split, classes: _hdf5([folder / names[split]], classes)
 
 
 def subset(reader: Reader, all_classes: list[str]) -> Reader:
     """Some of the classes of a larger set, relabelled."""
 
-    def read(folder: Folder, split: str, classes: list[str]) -> Samples:
+    def read(folder: Path, split: str, classes: list[str]) -> Samples:
         whole = reader(folder, split, all_classes)
         rows = [row for row, label in enumerate(whole.labels) if all_classes[label] in classes]
         return Samples(
@@ -75,10 +79,10 @@ def subset(reader: Reader, all_classes: list[str]) -> Reader:
     return read
 
 
-def _hdf5(folder: Folder, names: list[str], classes: list[str]) -> Samples:
+def _hdf5(paths: list[Path], classes: list[str]) -> Samples:
     import h5py
 
-    paths, labels, lengths = folder.fetch(names), [], []
+    labels, lengths = [], []
     for path in paths:
         with reading(path), h5py.File(path, locking=False) as file:
             labels.append(_checked_labels(file["label"][:].ravel(), classes))
@@ -102,58 +106,52 @@ def _hdf5(folder: Folder, names: list[str], classes: list[str]) -> Samples:
 # One cloud to a file
 
 
-def npy_folders(folder: Folder, split: str, classes: list[str]) -> Samples:
+def npy_folders(folder: Path, split: str, classes: list[str]) -> Samples:
     """PointDA and Sim-to-Real: `<class>/<split>/*.npy`."""
     rows = _matching(folder, f"*/{split}/*.npy", classes)
-    return _files(folder, split, rows, 2048, lambda name: np.load(io.BytesIO(folder.read(name)))[:, :3])
+    return _files(folder, rows, 2048, lambda path: np.load(path)[:, :3])
 
 
-def ply_folders(folder: Folder, split: str, classes: list[str]) -> Samples:
+def ply_folders(folder: Path, split: str, classes: list[str]) -> Samples:
     """OmniObject3D: `<class>/<instance>/*.ply`, with some instance folders empty."""
     rows = _matching(folder, "*/*/*.ply", classes)
-    return _files(folder, split, rows, 1024, lambda name: formats.read(folder.path(name)).points)
+    return _files(folder, rows, 1024, lambda path: formats.read(path).points)
 
 
-def listed_text(folder: Folder, split: str, classes: list[str]) -> Samples:
+def listed_text(folder: Path, split: str, classes: list[str]) -> Samples:
     """ModelNet40 resampled: an id such as `night_stand_0001` stands for `night_stand/night_stand_0001.txt`."""
-    listing = f"modelnet40_{split}.txt"
-    shapes = [(shape.rpartition("_")[0], shape) for shape in _lines(folder, listing)]
-    with reading(f"{folder}/{listing}"):
+    listing = folder / f"modelnet40_{split}.txt"
+    shapes = [(shape.rpartition("_")[0], shape) for shape in _lines(listing)]
+    with reading(listing):
         rows = [(classes.index(name), f"{name}/{shape}.txt") for name, shape in shapes]
-    return _files(
-        folder, split, rows, 10_000, lambda name: np.loadtxt(io.BytesIO(folder.read(name)), delimiter=",")[:, :3]
-    )
+    return _files(folder, rows, 10_000, lambda path: np.loadtxt(path, delimiter=",")[:, :3])
 
 
-def listed_pickles(folder: Folder, split: str, classes: list[str]) -> Samples:
+def listed_pickles(folder: Path, split: str, classes: list[str]) -> Samples:
     """Objaverse-LVIS: rows of label, name, uid and the path of a pickled dict."""
     rows = [(label, path) for label, _, path in _lvis_rows(folder)]
-    with reading(f"{folder}/lvis_testset.txt"):
+    with reading(folder / "lvis_testset.txt"):
         _checked_labels(np.array([label for label, _ in rows]), classes)
-    return _files(folder, split, rows, 10_000, lambda name: _pickled_cloud(folder.read(name)))
+    return _files(folder, rows, 10_000, _pickled_cloud)
 
 
-def _files(
-    folder: Folder, split: str, rows: list[tuple[int, str]], stored: int, decode: Callable[[str], np.ndarray]
-) -> Samples:
+def _files(folder: Path, rows: list[tuple[int, str]], stored: int, decode: Callable[[Path], np.ndarray]) -> Samples:
     names = [name for _, name in rows]
-    if split != "train":  # training reads only its shots
-        folder.require(names)
 
     def load(indices: Sequence[int], count: int) -> list[np.ndarray]:
-        wanted, clouds = [names[index] for index in indices], []
-        folder.require(wanted)
-        for name in wanted:
-            with reading(f"{folder}/{name}"):
-                clouds.append(_checked_cloud(decode(name)[:count]))
+        clouds = []
+        for path in (folder / names[index] for index in indices):
+            with reading(path):
+                clouds.append(_checked_cloud(decode(path)[:count]))
         return clouds
 
     return Samples(np.array([label for label, _ in rows]), names, stored, load)
 
 
-def _matching(folder: Folder, pattern: str, classes: list[str]) -> list[tuple[int, str]]:
+def _matching(folder: Path, pattern: str, classes: list[str]) -> list[tuple[int, str]]:
     labels = {name: label for label, name in enumerate(classes)}
-    found = [(name.partition("/")[0], name) for name in folder.files() if PurePosixPath(name).match(pattern)]
+    names = [path.relative_to(folder).as_posix() for path in visible(folder, pattern)]
+    found = [(name.partition("/")[0], name) for name in names]
     if strangers := sorted({top for top, _ in found} - set(classes)):
         raise UserError(f"{folder}/{strangers[0]} is not one of this benchmark's classes: {', '.join(classes)}.")
     if not found:
@@ -161,9 +159,15 @@ def _matching(folder: Folder, pattern: str, classes: list[str]) -> list[tuple[in
     return [(labels[top], name) for top, name in found]
 
 
-def _lvis_rows(folder: Folder) -> list[tuple[int, str, str]]:
-    with reading(f"{folder}/lvis_testset.txt"):
-        fields = [line.split(",") for line in _lines(folder, "lvis_testset.txt")]
+def visible(folder: Path, pattern: str) -> list[Path]:
+    """The matches in order, without hidden files and what macOS adds to an archive."""
+    found = {path.relative_to(folder).as_posix(): path for path in folder.glob(pattern)}
+    return [found[name] for name in sorted(found) if not HIDDEN.search(name)]
+
+
+def _lvis_rows(folder: Path) -> list[tuple[int, str, str]]:
+    with reading(folder / "lvis_testset.txt"):
+        fields = [line.split(",") for line in _lines(folder / "lvis_testset.txt")]
         return [(int(label), name, path.lstrip("/")) for label, name, _, path in fields]
 
 
@@ -179,11 +183,11 @@ class _ArraysOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are allowed")
 
 
-def _pickled_cloud(content: bytes) -> np.ndarray:
-    file = io.BytesIO(content)
-    np.lib.format.read_magic(file)
-    np.lib.format.read_array_header_1_0(file)
-    record = _ArraysOnly(file).load().item()
+def _pickled_cloud(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        np.lib.format.read_array_header_1_0(file)
+        record = _ArraysOnly(file).load().item()
     return np.hstack([record["xyz"], record["rgb"]])
 
 
@@ -191,20 +195,22 @@ def _pickled_cloud(content: bytes) -> np.ndarray:
 
 
 @contextmanager
-def reading(file: object) -> Iterator[None]:
+def reading(file: Path) -> Iterator[None]:
     """Whatever a decoder raises on a damaged file becomes a message that names the file."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"Cannot read {file}: {error}. Replace it with a good copy.") from error
+        if not file.exists():
+            raise UserError(f"{file} is missing. Complete the folder, or remove it to download it.") from error
+        remedy = "Delete it and run again" if file.is_relative_to(cache_dir()) else "Replace it with a good copy"
+        raise UserError(f"Cannot read {file}: {error}. {remedy}.") from error
 
 
-def _lines(folder: Folder, name: str) -> list[str]:
-    folder.require([name])
-    with reading(f"{folder}/{name}"):
-        lines = [line.strip() for line in folder.read(name).decode("utf-8-sig").splitlines() if line.strip()]
+def _lines(path: Path) -> list[str]:
+    with reading(path):
+        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
         if not lines:
             raise ValueError("it is empty")
     return lines
