@@ -1,39 +1,23 @@
-"""Pre-training of `tiny`: align a small PointBERT with frozen CLIP, on meshes and procedural shapes."""
+"""Pre-training of `small`, a PointBERT aligned with frozen CLIP, and of the compass that finds the up axis."""
 
-import random
-from collections.abc import Sequence
+import math
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-import trimesh
 from torch import Tensor
 from tqdm import trange
 
 from refine3d import PointBERT
 
-from ..harness.backbones.towers import Towers
+from ..harness.clouds import compass
+from ..harness.clouds.sampling import TURNS, upright
 from ..kernels.augment import augment
-from .catalogue import Item
-from .procedural import MAKERS
+from . import spoil
 
-SHAPE = {"channels": 3, "groups": 32, "group_size": 32, "hidden": 32, "width": 128, "depth": 6, "dim": 512}
-TEMPLATES = ("A 3D point cloud of a {}", "a 3D model of a {}.")
-STORED_POINTS, SHAPES_PER_MAKER = 2048, 250
-MESHES_PER_STEP, PROCEDURAL_PER_STEP = 24, 40
+SHAPE = {"channels": 3, "groups": 64, "group_size": 32, "hidden": 32, "width": 128, "depth": 6, "dim": 512}
+MESHES_PER_STEP, PROCEDURAL_PER_STEP = 64, 192
 TAU = 0.03
-
-
-def surface(mesh: trimesh.Trimesh) -> Tensor:
-    return torch.tensor(trimesh.sample.sample_surface(mesh, STORED_POINTS, seed=0)[0], dtype=torch.float32)
-
-
-def views(clouds: Tensor, step: int) -> Tensor:
-    """Half of each cloud's points, stretched along each axis, put in the unit ball and augmented."""
-    clouds = clouds[:, torch.randperm(STORED_POINTS)[:1024]] * torch.empty(len(clouds), 1, 3).uniform_(0.8, 1.2)
-    clouds = clouds - clouds.mean(1, keepdim=True)
-    clouds = clouds / clouds.norm(dim=2).amax(1)[:, None, None]
-    return augment(clouds, torch.arange(len(clouds)), step, jitter=random.uniform(0, 0.015))
 
 
 def soft_contrast(z: Tensor, own: Tensor, candidates: Tensor) -> Tensor:
@@ -41,30 +25,62 @@ def soft_contrast(z: Tensor, own: Tensor, candidates: Tensor) -> Tensor:
     return F.cross_entropy(z @ candidates.T / TAU, (own @ candidates.T / 0.015).softmax(1))
 
 
-def pretrain(items: Sequence[Item], towers: Towers, steps: int) -> PointBERT:
-    random.seed(0)
-    torch.manual_seed(0)
-    drawn = [name for name in MAKERS for _ in range(SHAPES_PER_MAKER)]
-    soups = (trimesh.Trimesh(**trimesh.triangles.to_kwargs(MAKERS[name]()), process=False) for name in drawn)
-    clouds = torch.stack([*(surface(item.mesh) for item in items), *map(surface, soups)])
-    names, labels = np.unique([*(item.name for item in items), *drawn], return_inverse=True)
-    z_text = towers.encode_text([template.format(name) for name in names for template in TEMPLATES]).cpu()
-    z_text = F.normalize(z_text.unflatten(0, (len(names), -1)).mean(1), dim=-1)
-    z_image = towers.encode_image([item.picture for item in items]).cpu()
+def toppled(clouds: Tensor) -> tuple[Tensor, Tensor]:
+    """The clouds as files might hold them, square to the axes or not, and the place of their up axis in TURNS."""
+    angle = spoil.uniform(clouds, 0, 4)
+    clouds = spoil.turned(clouds, angle.floor().where(spoil.sometimes(clouds, 0.6), angle) * math.pi / 2, 1)
+    axes = torch.randint(len(TURNS), (len(clouds),), device=clouds.device)
+    turns = clouds.new_tensor(np.stack([upright(np.eye(3), axis) for axis in TURNS]))
+    return clouds @ turns[axes].mT, axes
 
-    encoder = PointBERT(**SHAPE).train()
-    optimizer = torch.optim.AdamW(encoder.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.5e-3, steps, pct_start=0.05, cycle_momentum=False)
-    for step in (bar := trange(steps, desc="pre-training", mininterval=10)):
-        meshes = torch.randint(len(items), (MESHES_PER_STEP,))
-        batch = torch.cat([meshes, torch.randint(len(items), len(clouds), (PROCEDURAL_PER_STEP,))])
-        z = encoder(views(clouds[batch], step))
-        loss = soft_contrast(z, z_text[labels[batch]], z_text)
-        loss = loss + 0.5 * soft_contrast(z[: len(meshes)], z_image[meshes], z_image)
+
+def encoder_loss(encoder: PointBERT, views: Tensor, labels: Tensor, z_text: Tensor, z_image: Tensor, step: int, instance: float) -> Tensor:
+    """`views` holds each shape whole and then each scanned. The first shapes are the meshes, which have pictures."""
+    for axis in 0, 2:
+        views = spoil.turned(views, spoil.uniform(views, -0.3, 0.3) * spoil.sometimes(views, 0.15), axis)
+    views = toppled(views)[0].where(spoil.sometimes(views, 0.06)[..., None], views)  # the compass can be wrong
+    views = augment(views, torch.arange(len(views)), step, jitter=0.012 * (step % 4) / 3)
+    with torch.autocast(views.device.type, torch.bfloat16):
+        z = encoder(views)
+    whole, scanned = z.chunk(2)
+    names = F.normalize(z_text[:, torch.randperm(z_text.shape[1])[:3]].mean(1), dim=-1)
+    loss = soft_contrast(z, names[labels].repeat(2, 1), names)
+    loss = loss + 0.5 * soft_contrast(whole[: len(z_image)], z_image, z_image)
+    # A scan must find its own shape among the others, so that an embedding keeps more than the name.
+    return loss + instance * F.cross_entropy(scanned @ whole.T / 0.05, torch.arange(len(whole), device=z.device))
+
+
+def pretrain(
+    catalogue: dict[str, Tensor], procedural: Tensor, steps: int, device: torch.device, shape=SHAPE, instance=0.3
+) -> tuple[PointBERT, dict[str, Tensor]]:
+    """The encoder, and the compass's weights."""
+    torch.manual_seed(0)
+    meshes, kinds = len(catalogue["clouds"]), torch.arange(len(procedural)).repeat_interleave(procedural.shape[1])
+    clouds = torch.cat([catalogue["clouds"], procedural.flatten(0, 1)]).to(device)
+    labels, z_text, z_image = torch.cat([catalogue["labels"], kinds]), catalogue["z_text"], catalogue["z_image"]
+    labels, z_text, z_image = labels.to(device), z_text.float().to(device), z_image.float().to(device)
+
+    encoder = PointBERT(**shape).to(device).train()
+    weights = {
+        name: (torch.randn(1 + inputs, outputs, device=device) / (1 + inputs) ** 0.5).requires_grad_()
+        for name, (inputs, outputs) in compass.LAYERS.items()
+    }
+    parameters = [*encoder.parameters(), *weights.values()]
+    optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps, pct_start=0.05, cycle_momentum=False)
+    for step in trange(steps, desc="pre-training", mininterval=20):
+        pictured = torch.randint(meshes, (MESHES_PER_STEP,), device=device)
+        batch = torch.cat([pictured, torch.randint(meshes, len(clouds), (PROCEDURAL_PER_STEP,), device=device)])
+        shapes = spoil.reshaped(clouds[batch].float())
+        views = torch.cat([spoil.whole(shapes), spoil.scanned(shapes)])
         optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(encoder.parameters(), 1.0)
+        encoder_loss(encoder, views, labels[batch], z_text, z_image[pictured], step, instance).backward()
+        lying, axes = toppled(views[:, : compass.POINTS])
+        with torch.autocast(device.type, torch.bfloat16):
+            guesses = compass.logits(lying, weights, torch)
+        F.cross_entropy(guesses.float(), axes, label_smoothing=0.02).backward()
+        for network in encoder.parameters(), weights.values():
+            torch.nn.utils.clip_grad_norm_(list(network), 1.0)
         optimizer.step()
         schedule.step()
-        bar.set_postfix(loss=loss.item(), refresh=False)
-    return encoder.eval()
+    return encoder.eval(), weights

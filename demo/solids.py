@@ -1,5 +1,6 @@
 """Boxes, rods and turned profiles as arrays of triangles (F, 3, 3), with y up and the front towards +z."""
 
+import random
 from collections.abc import Sequence
 from itertools import product
 
@@ -7,6 +8,7 @@ import numpy as np
 
 Solid = np.ndarray
 Vector = Sequence[float] | np.ndarray
+NOTHING = np.empty((0, 3, 3))
 
 
 def skin(rings: Sequence[Vector] | np.ndarray, caps: bool = True) -> Solid:
@@ -22,6 +24,10 @@ def skin(rings: Sequence[Vector] | np.ndarray, caps: bool = True) -> Solid:
 
 def join(*solids: Solid) -> Solid:
     return np.concatenate(solids)
+
+
+def maybe(chance: float, *solids: Solid) -> Solid:
+    return join(*solids) if random.random() < chance else NOTHING
 
 
 def move(solid: Solid, x: float = 0, y: float = 0, z: float = 0) -> Solid:
@@ -49,6 +55,12 @@ def lathe(profile: Sequence[tuple[float, float]], sides: int = 14, caps: bool = 
     angle = (np.arange(sides) + 0.5) * 2 * np.pi / sides
     ring = np.stack([np.cos(angle), 0 * angle, np.sin(angle)], 1) / np.cos(np.pi / sides)
     return skin(np.array([move(radius * ring, y=height) for radius, height in profile]), caps)
+
+
+def vessel(profile: list[tuple[float, float]], sides: int = 14, wall: float = 0.9) -> Solid:
+    """An open container, often with an inner wall."""
+    outer = lathe([(0, profile[0][1]), *profile], sides)
+    return join(outer, maybe(0.65, move(outer * [wall, 0.95, wall], y=0.05 * profile[-1][1])))
 
 
 def box(w: float, h: float, d: float, x: float = 0, y: float = 0, z: float = 0) -> Solid:

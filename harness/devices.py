@@ -1,4 +1,4 @@
-"""What differs between a CPU and a GPU: precision, chunk sizes, the matrix product and where big tensors live."""
+"""What differs between a CPU and a GPU: whether it works, its precision, chunk sizes and where big tensors live."""
 
 import ctypes
 import math
@@ -6,32 +6,68 @@ import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import UserError
 from .storage import cache_dir
+from .terminal import say
 
-HOST_BUDGET = 2 * 2**30  # bytes of stored features that may stay in host memory
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+HOST_BUDGET = 2 * 2**30  # bytes of stored features, or of activations, that may stay in host memory
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+REMEDY = (
+    "This torch may be too new for the card or its driver: update the driver, or install a torch built for an older "
+    "CUDA, such as 12.6, as pytorch.org describes"
+)
+
+Tensors = tuple[Tensor, ...]
 
 
 def pick(name: str = "auto") -> torch.device:
-    """The device of that name. "auto" is the GPU if there is one; under torchrun, this process's own."""
-    if name == "auto" and torch.cuda.is_available():
-        name = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    elif name == "auto":
-        name = "mps" if torch.backends.mps.is_available() else "cpu"
+    """The device of that name. "auto" is a GPU that works if there is one; under torchrun, this process's own."""
+    if name != "auto":
+        return _probed(name)
+    with warnings.catch_warnings(action="ignore"):  # about the driver, which the probe reports in fewer words
+        gpus = torch.cuda.device_count()  # counts even those that this torch cannot use
     try:
-        return torch.empty(1, device=name).device
+        if gpus:
+            return _probed(f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}")
+        if shutil.which("nvidia-smi") and not torch.version.cuda and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            raise UserError("this torch was built without CUDA. To use the GPU, install one that has it.")
+    except UserError as error:
+        say(f"Running on the CPU, which is far slower, because {error}")
+    return _probed("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def _probed(name: str) -> torch.device:
+    """Allocating succeeds on a card that torch has no kernels for, so compute something."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ones = torch.ones(2, 2, device=name)
+            (ones @ ones).sum().item()
     except (RuntimeError, AssertionError) as error:
-        raise UserError(f"cannot use device {name!r}: {str(error).splitlines()[0]}. Try --device cpu.") from error
+        cause = str(error).strip().splitlines()[0].partition(". ")[0].rstrip(".")
+        if "out of memory" in cause:
+            raise torch.OutOfMemoryError(cause) from error
+        remedy = REMEDY if name.startswith("cuda") and "ordinal" not in cause else "Name another with --device"
+        raise UserError(f"torch {torch.__version__} cannot use device {name!r}: {cause}. {remedy}.") from error
+    return ones.device
+
+
+@cache
+def quickest_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    native = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if native else "fp32"
 
 
 def keep_freed_memory() -> None:
@@ -42,108 +78,30 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
-    """Mixed precision where it was asked for, and by default on CUDA."""
-    if precision == "auto" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        # These GPUs have no bf16, and fp16 gradients underflow, so only layers without gradients use it.
-        return torch.autocast("cuda", torch.float16, enabled=not torch.is_grad_enabled())
-    mixed = precision == "bf16" or (precision == "auto" and device.type == "cuda")
-    return torch.autocast(device.type, torch.bfloat16, enabled=mixed)
+@dataclass
+class Engine:
+    """Runs an encoder's layers on one device, in one of DTYPES."""
 
+    device: torch.device
+    precision: str
 
-@contextmanager
-def repeatable(device: torch.device) -> Iterator[None]:
-    """Make CUDA sum gradients in a fixed order, as a CPU does anyway."""
-    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+    @property
+    def hardware(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else str(self.device)
 
+    def map(self, function: Callable[[Tensors], Tensors], inputs: Tensors, encoder: Any) -> Tensors:
+        """`function` on the rows of the inputs, a chunk at a time, with gradients as if it had taken all at once.
 
-def chunk_size(device: torch.device, values_each: int) -> int:
-    """How many items to work on at once, when the widest activation has `values_each` values for an item.
+        Activations are kept for the backward pass as far as memory allows. The other chunks are computed again then.
+        """
+        tuned = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in encoder.parameters())
+        depth = len(encoder.blocks)
+        size = chunk_size(self.device, encoder.widest)
 
-    A CPU is fastest while that activation stays in its cache. A GPU wants it as large as memory allows.
-    """
-    return max(1, {"cpu": 2**21, "cuda": 2**27}.get(device.type, 2**25) // values_each)
+        def mixed(*some: Tensor) -> Tensors:
+            # Gradients underflow in fp16, so there only frozen layers use it.
+            enabled = self.precision == "bf16" or (self.precision == "fp16" and not tuned)
+            with torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled):
+                return function(some)
 
-
-def slices(total: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, total, step)]
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. In fp32 on a CPU with AVX-512, oneDNN computes it, because MKL uses that only on Intel's processors."""
-    if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 2**14 and not torch.is_autocast_enabled("cpu"):
-        return _OneDnnLinear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
-    return F.linear(x, weight, bias)
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-
-
-class _OneDnnLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(x, weight)
-        return _product(x, weight.contiguous(), bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), wanted = context.saved_tensors, context.needs_input_grad
-        return (
-            _product(gradient, weight.T.contiguous()) if wanted[0] else None,
-            _weight_gradient(gradient.contiguous(), x.contiguous()) if wanted[1] else None,
-            gradient.sum(0) if wanted[2] else None,
-        )
-
-
-def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
-    """gradient.T @ x. oneDNN reads its second factor transposed for free, so only the narrower one is copied."""
-    if gradient.shape[1] <= x.shape[1]:
-        return _product(gradient.T, x.T)
-    return _product(x.T, gradient.T).T
-
-
-class FastLinear(torch.overrides.TorchFunctionMode):
-    """Inside this context, other libraries' models use `linear` too."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (linear if func is F.linear else func)(*args, **(kwargs or {}))
-
-
-class Stash:
-    """Rows of several tensors, joined from chunks: on their device if they fit the budget there, else on disk."""
-
-    def __init__(self, chunks: Iterable[tuple[Tensor, ...]], rows: int) -> None:
-        self.wholes: list[Tensor] = []
-        filled = 0
-        for chunk in chunks:
-            self.device = chunk[0].device
-            self.wholes = self.wholes or [_allocate((rows, *part.shape[1:]), self.device) for part in chunk]
-            for whole, part in zip(self.wholes, chunk, strict=True):
-                whole[filled : filled + len(part)] = part
-            filled += len(chunk[0])
-
-    def __getitem__(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return tuple(whole.index_select(0, rows.to(whole.device)).to(self.device) for whole in self.wholes)
-
-
-def _allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    size = 4 * math.prod(shape)
-    if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] // 3:
-        return torch.empty(shape, device=device)
-    if size <= HOST_BUDGET:
-        return torch.empty(shape, device="cpu" if device.type == "cuda" else device)
-    cache_dir().mkdir(parents=True, exist_ok=True)
-    if size > shutil.disk_usage(cache_dir()).free:
-        raise UserError(f"views drawn once need {size / 1e9:.1f} GB free in {cache_dir()}. Set REFINE3D_CACHE.")
-    with tempfile.TemporaryFile(dir=cache_dir()) as file:
-        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+        raise NotImplementedError(depth, size)

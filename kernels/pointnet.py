@@ -1,0 +1,125 @@
+"""The patch encoder's PointNet while it is frozen, rearranged so that it does half of the work.
+
+As written, a point goes through fc1, BatchNorm, ReLU and fc2 to give f. Then [the patch's maximum of f, its own f] goes
+through fc3, BatchNorm, ReLU and fc4, and the patch takes the maximum again. Three things change, and none changes the
+result. A frozen BatchNorm is a scale and a shift, so it folds into the layer before it. fc3 is linear, so its half for
+the patch's maximum is needed only once a patch. And its other half composes with fc2 into one smaller matrix.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .backend import jit, tl, use_triton
+
+
+class Folded(NamedTuple):
+    """The weights, as (outputs, inputs). H is the width of the first layer."""
+
+    first: Tensor  # (H, C)
+    first_bias: Tensor
+    to_pool: Tensor  # (2H, H)
+    on_patch: Tensor  # (4H, 2H)
+    middle_bias: Tensor
+    on_point: Tensor  # (4H, H)
+    last: Tensor  # (2H, 4H)
+    last_bias: Tensor
+
+
+def fold(fc1: nn.Linear, bn1: nn.BatchNorm1d, fc2: nn.Linear, fc3: nn.Linear, bn3: nn.BatchNorm1d, fc4: nn.Linear) -> Folded:
+    def through(fc: nn.Linear, bn: nn.Module) -> tuple[Tensor, Tensor]:
+        scale = bn.weight * (bn.running_var + bn.eps).rsqrt()
+        return fc.weight * scale[:, None], (fc.bias - bn.running_mean) * scale + bn.bias
+
+    with torch.autocast(fc1.weight.device.type, enabled=False):
+        (on_both, bias), first = through(fc3, bn3), through(fc1, bn1)
+        on_patch, on_point = on_both.chunk(2, dim=1)
+        bias = bias + (on_patch + on_point) @ fc2.bias
+        return Folded(*first, fc2.weight, on_patch, bias, on_point @ fc2.weight, fc4.weight, fc4.bias)
+
+
+def frozen(patches: Tensor, *layers: Any) -> Tensor:
+    """(patches, M, C) -> (patches, 2H), through the six layers that `fold` takes, in autocast's precision."""
+    device, w = patches.device, fold(*layers)
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else w.last.dtype
+    w = Folded(w.first, w.first_bias, *(tensor.to(dtype).contiguous() for tensor in w[2:]))
+    sizes = patches.shape[1], len(w.first)
+    fits = dtype != torch.float32 and all(size in (16, 32, 64, 128) for size in sizes) and sizes[0] <= 32
+    real = type(patches) is Tensor and not torch.compiler.is_compiling()  # a tracer must see operators that it knows
+    with torch.autocast(device.type, enabled=False):
+        return (pointnet_triton if fits and real and use_triton(device) else pointnet_torch)(patches.contiguous(), w)
+
+
+def pointnet_torch(patches: Tensor, w: Folded) -> Tensor:
+    pooled = []
+    for x in patches.split(max(1, (2**19 if patches.is_cpu else 2**27) // (patches.shape[1] * len(w.on_point)))):
+        h = F.linear(x, w.first, w.first_bias).relu_().to(w.last.dtype)  # (P, M, H)
+        shared = F.linear(F.linear(h, w.to_pool).amax(1), w.on_patch, w.middle_bias)  # (P, 4H)
+        h = F.linear(h, w.on_point).add_(shared[:, None]).relu_()  # (P, M, 4H)
+        pooled.append(F.linear(h, w.last).amax(1))
+    return torch.cat(pooled) + w.last_bias
+
+
+# On a GPU the arithmetic is the smaller part: for 512 clouds, each pass over h moves 8.6 GB. The kernels never store a
+# point's features. One finds each patch's maximum. The other computes the first layer again, which is nearly free, and
+# takes the middle layer a slice at a time straight into the last.
+
+
+@jit
+def tile(pointer: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    """A block of a weight, transposed for `tl.dot`."""
+    return tl.load(pointer + tl.arange(0, ROWS)[None, :] * STRIDE + tl.arange(0, COLUMNS)[:, None])
+
+
+@jit(do_not_specialize=["count"])
+def pointnet_kernel(
+    patches: tl.tensor,
+    first: tl.tensor,
+    first_bias: tl.tensor,
+    shared: tl.tensor,
+    on_point: tl.tensor,
+    last: tl.tensor,
+    out: tl.tensor,
+    count: tl.int32,
+    C: tl.constexpr,
+    M: tl.constexpr,
+    H: tl.constexpr,
+    P: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """P patches a program. Without `shared`, `last` follows the first layer directly."""
+    start = tl.program_id(0).to(tl.int64) * P
+    point = tl.minimum(start * M + tl.arange(0, P * M), count.to(tl.int64) * M - 1)
+    h = tl.load(first_bias + tl.arange(0, H))[None, :].broadcast_to(P * M, H)
+    for c in tl.static_range(C):
+        h += tl.load(patches + point * C + c)[:, None] * tl.load(first + tl.arange(0, H) * C + c)[None, :]
+    h = tl.maximum(h, 0).to(last.dtype.element_ty)
+
+    if shared is None:
+        total = tl.dot(h, tile(last, 2 * H, H, H))
+    else:
+        total = tl.zeros((P * M, 2 * H), tl.float32)
+        for at in range(0, 4 * H, SLICE):
+            middle = tl.dot(h, tile(on_point + at * H, SLICE, H, H))
+            middle += tl.load(shared + (point // M)[:, None] * 4 * H + at + tl.arange(0, SLICE)[None, :])
+            total = tl.dot(tl.maximum(middle, 0).to(h.dtype), tile(last + at, 2 * H, SLICE, 4 * H), total)
+
+    patch = start + tl.arange(0, P)[:, None]
+    pooled = tl.max(total.reshape(P, M, 2 * H), 1)
+    tl.store(out + patch * 2 * H + tl.arange(0, 2 * H)[None, :], pooled, patch < count)
+
+
+def pointnet_triton(patches: Tensor, w: Folded, a=(2, 4), b=(4, 64, 8, 3)) -> Tensor:
+    (count, size, channels), hidden = patches.shape, len(w.first)
+    out = w.last.new_empty(count, 2 * hidden)
+    given, sizes = (patches, w.first, w.first_bias), (count, channels, size, hidden)
+    with torch.cuda.device_of(patches):
+        pointnet_kernel[(math.ceil(count / a[0]),)](*given, None, None, w.to_pool, out, *sizes, a[0], 0, num_warps=a[1])
+        shared = F.linear(out, w.on_patch, w.middle_bias)
+        pointnet_kernel[(math.ceil(count / b[0]),)](*given, shared, w.on_point, w.last, out, *sizes, b[0], b[1], num_warps=b[2], num_stages=b[3])
+    return out.add_(w.last_bias)
