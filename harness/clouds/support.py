@@ -1,0 +1,79 @@
+"""Find the floor or table that a scanned object stands on.
+
+Many objects have a flat face with all the rest to one side of it. A floor differs in being one thin sheet that reaches
+well past the object. In doubt there is none, since a false floor cuts off a part of the object and turns it over.
+Lengths are in radii of the whole cloud.
+"""
+
+import numpy as np
+
+from .strays import MIN_POINTS, SAMPLE, distances, distinct, spread
+
+SEEDS = 64  # planes grow from this many patches, so that a floor with a tenth of the points gets a few
+SLAB = 0.03  # a growing plane takes in the points this near to it
+MAX_NOISE = 0.05  # anything rougher is a board or a curved face
+OVERHANG = 0.15  # a floor reaches at least this far past the object, and farther if it is noisy
+MAX_TILT = np.radians(65)  # from the up direction, where that is known
+
+
+def support(xyz: np.ndarray, up: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray] | None:
+    """Which of (N, 3) points are the floor, and its unit normal towards the object. None if there is no floor."""
+    xyz = xyz - xyz.mean(axis=0)
+    sample = spread(distinct(xyz)[0], SAMPLE)
+    if len(sample) < 2 * MIN_POINTS:
+        return None
+    radius = np.linalg.norm(sample, axis=1).max()
+    sample /= radius
+
+    to_seeds = distances(spread(sample, SEEDS), sample)
+    planes = to_seeds <= np.partition(to_seeds, 12)[:, 12, None]
+    for _ in range(4):
+        heights, frames = _fit(sample, planes)
+        planes = np.abs(heights) < SLAB
+    hopeful = (planes.mean(axis=1) > 0.07) & ((heights < -2 * SLAB).mean(axis=1) < 0.02)  # large, and outermost
+    if up is not None:
+        hopeful &= frames[:, :, 0] @ up > np.cos(MAX_TILT) * np.linalg.norm(up)
+
+    while hopeful.any():
+        plane = planes[(hopeful * planes.sum(axis=1)).argmax()]
+        hopeful &= (planes & plane).sum(axis=1) < planes.sum(axis=1) / 2  # the others that found the same plane
+        for _ in range(4):  # narrow or widen it to three standard deviations of its own noise
+            (height,), (frame,) = _fit(sample, plane[None])
+            noise = max(4.5 * np.median(np.abs(height[plane])), 0.004)
+            plane = np.abs(height) < noise
+        if _is_floor(sample @ frame[:, 1:], height, noise):
+            normal = frame[:, 0]
+            return xyz @ normal / radius < (sample @ normal - height).mean() + noise, normal
+    return None
+
+
+def _fit(points: np.ndarray, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit a plane to each of (P, N) masks. Gives the (P, N) heights, and (P, 3, 3) axes as columns, normal first."""
+    weights = planes / planes.sum(axis=1, keepdims=True).clip(min=1)
+    centres = weights @ points
+    moments = np.tensordot(weights, points[:, :, None] * points[:, None], axes=1)
+    _, frames = np.linalg.eigh(moments - centres[:, :, None] * centres[:, None])
+    heights = frames[:, :, 0] @ points.T - (frames[:, :, 0] * centres).sum(axis=1, keepdims=True)
+    side = np.copysign(1, heights.mean(axis=1, keepdims=True))
+    return heights * side, frames * side[:, None]
+
+
+def _is_floor(plan: np.ndarray, height: np.ndarray, noise: float) -> bool:
+    """Whether a plane is a floor, from the points' (N, 2) places on it and their heights over it."""
+    on, above, below = np.abs(height) < noise, height > 1.5 * noise, height < -1.5 * noise
+    if noise > MAX_NOISE or above.sum() < MIN_POINTS or below.sum() > 0.03 * above.sum():
+        return False
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    reach = plan @ [np.cos(angles), np.sin(angles)]  # of each point, in each direction along the plane
+    edge, outline = (np.quantile(reach[part], 0.99, axis=0) for part in (on, above))
+    # It must reach past the object more than half of the way round, which a laptop's base does not.
+    if np.sort(edge - outline)[11] < max(OVERHANG, 8 * noise):
+        return False
+
+    widths = edge[:12] + edge[12:]
+    rim, top = height[on & (reach > outline).any(axis=1)], np.quantile(height[above], 0.98)
+    broad = widths.min() > 0.45  # unlike the crossarm of a pole
+    one_sheet = np.abs(rim - rim.mean()).mean() < 0.88 * max(rim.std(), 1e-3)  # noise gives 0.8, a board's two faces 1
+    touched = height[above].min() < top / 4  # a table seen from above hides the top of its pedestal
+    table_top = on.mean() > 0.75 and top > 0.35 * widths.max()  # what is tall, yet has so few points, is its legs
+    return bool(broad and one_sheet and touched and not table_top)
