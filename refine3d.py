@@ -270,6 +270,7 @@ class Model:
 
     # The encoder's two halves, in the backbone's precision and in chunks that suit its device.
 
+    @torch.no_grad()
     def below(self, clouds: Tensor, frozen: int | None) -> Features:
         if frozen is None:
             return (clouds,)
@@ -526,6 +527,10 @@ class Plus(Config):
     top: int = 1024  # how many of the most confident views are kept; by default all
     aggregate: Literal["vote", "mean"] = "mean"  # how the kept views decide
     sure: float = 3.0  # no more views once the best class is this many times as probable as the next; 0 takes them all
+
+    @property
+    def sized(self) -> bool:
+        return self.use_size
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, self.lr, (self.momentum, 0.999), weight_decay=self.weight_decay)

@@ -16,12 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .errors import UserError
 from .storage import cache_dir
 from .terminal import say
 
 HOST_BUDGET = 2 * 2**30  # bytes of stored features, or of activations, that may stay in host memory
+# The values in a chunk's widest activation. A CPU is fastest while that stays in its cache, and a GPU when it is large.
+CHUNK_VALUES = {"cpu": 2**21, "cuda": 2**27}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 REMEDY = (
     "This torch may be too new for the card or its driver: update the driver, or install a torch built for an older "
@@ -94,14 +97,91 @@ class Engine:
 
         Activations are kept for the backward pass as far as memory allows. The other chunks are computed again then.
         """
-        tuned = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in encoder.parameters())
-        depth = len(encoder.blocks)
-        size = chunk_size(self.device, encoder.widest)
+        depth = _depth_of_gradients(encoder) if torch.is_grad_enabled() else 0
+        size = max(1, CHUNK_VALUES.get(self.device.type, 2**25) // (encoder.widest * max(1, depth)))
+        room = _room_for_activations(self.device) if depth else 0
 
         def mixed(*some: Tensor) -> Tensors:
             # Gradients underflow in fp16, so there only frozen layers use it.
-            enabled = self.precision == "bf16" or (self.precision == "fp16" and not tuned)
+            enabled = self.precision == "bf16" or (self.precision == "fp16" and not depth)
             with torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled):
                 return function(some)
 
-        raise NotImplementedError(depth, size)
+        def counted(activation: Tensor) -> Tensor:
+            nonlocal room
+            room -= activation.numel() * activation.element_size()
+            return activation.detach()
+
+        def run(*some: Tensor) -> Tensors:
+            if not depth:
+                return mixed(*some)
+            if room < 0:
+                return checkpoint(mixed, *some, use_reentrant=False)
+            with torch.autograd.graph.saved_tensors_hooks(counted, lambda activation: activation):
+                return mixed(*some)
+
+        outputs = [run(*some) for some in zip(*(tensor.split(size) for tensor in inputs), strict=True)]
+        return tuple(map(torch.cat, zip(*outputs, strict=True))) if outputs[1:] else outputs[0]
+
+
+def _depth_of_gradients(encoder: Any) -> int:
+    """How many blocks the backward pass goes through. Layers before the blocks count for as much again."""
+    tuned = [any(parameter.requires_grad for parameter in block.parameters()) for block in encoder.blocks]
+    if all(parameter.requires_grad for parameter in encoder.parameters()):
+        return 2 * len(tuned)
+    return len(tuned) - tuned.index(True) if any(tuned) else 0
+
+
+def _room_for_activations(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else HOST_BUDGET
+
+
+def views_at_once(clouds: Tensor) -> int:
+    """How many views of such clouds (B, N, channels) to draw and keep at a time."""
+    return min(512, 2**22 // clouds.shape[1])
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Make CUDA sum gradients in a fixed order, as a CPU does anyway."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class Stash:
+    """Several tensors' rows for each (shot, view), joined from chunks: on their device if they fit, else on disk."""
+
+    def __init__(self, chunks: Iterable[Tensors], shape: tuple[int, ...]) -> None:
+        self.wholes: list[Tensor] = []
+        filled = 0
+        for chunk in chunks:
+            self.device = chunk[0].device
+            self.wholes = self.wholes or [_allocate((*shape, *part.shape[1:]), self.device) for part in chunk]
+            for whole, part in zip(self.wholes, chunk, strict=True):
+                whole.flatten(0, 1)[filled : filled + len(part)] = part
+            filled += len(chunk[0])
+
+    def __getitem__(self, shots: Tensor) -> Tensors:
+        rows = (whole.index_select(0, shots.to(whole.device)) for whole in self.wholes)
+        return tuple(each.flatten(0, 1).to(self.device) for each in rows)
+
+
+def _allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    size = 4 * math.prod(shape)
+    if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] // 3:
+        return torch.empty(shape, device=device)
+    if size <= HOST_BUDGET:
+        return torch.empty(shape, device="cpu" if device.type == "cuda" else device)
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    if size > shutil.disk_usage(cache_dir()).free:
+        raise UserError(f"views drawn once need {size / 1e9:.1f} GB free in {cache_dir()}. Set REFINE3D_CACHE.")
+    with tempfile.TemporaryFile(dir=cache_dir()) as file:
+        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))

@@ -68,8 +68,13 @@ class Source:
 
     def _fill(self, defaults: dict[str, Any]) -> None:
         state = vars(self)
-        state |= {name: value for name, value in defaults.items() if name not in state["_given"]}
-        state["_given"] = state["_given"].union(defaults)
+        settled = state.get("_settled", state["_given"])
+        state |= {name: value for name, value in defaults.items() if name not in settled}
+        state["_settled"] = settled.union(defaults)
+
+    def states(self, name: str) -> bool:
+        """Whether the user gave this setting, even if at its default."""
+        return name in vars(self)["_given"]
 
     def backbone_name(self) -> str:
         return self.backbone or "ulip2"
@@ -110,6 +115,11 @@ class Experiment(Naming):
     peer_axes: bool = False  # leave the benchmarks' axes as Point-PRC does, upright or not
     out: Path | None = None  # the folder for the results; by default one in --out-root, named after the settings
     out_root: Path = Path("runs")
+
+    @property
+    def sized(self) -> bool:
+        """Whether two objects that differ only in size are different to the model."""
+        return False
 
     def backbone_name(self) -> str:
         return self.backbone or ("small" if self.data.partition("+")[0] == "demo" else "ulip2")

@@ -4,13 +4,16 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from .errors import UserError
+
+T = TypeVar("T")
 
 
 def cache_dir() -> Path:
@@ -29,6 +32,9 @@ def atomic(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # a failed write does not say where
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -44,7 +50,7 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
 
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
+            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
 
@@ -54,6 +60,47 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor], **metadata: str)
 
     with atomic(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def cached(
+    paths: Sequence[Path],
+    read: Callable[[Path], T],
+    compute: Callable[[list[int]], Iterable[T]],
+    write: Callable[[Path, T], object],
+) -> list[T]:
+    """What each file holds. `compute` gets the places of those that are absent, or that `read` finds damaged."""
+    found, missing = {}, []
+    for path, place in dict(zip(paths, range(len(paths)), strict=True)).items():
+        try:
+            found[path] = read(path)
+        except Exception:  # damage shows in as many ways as there are decoders
+            missing.append(place)
+    for place, value in zip(missing, compute(missing) if missing else (), strict=True):
+        with atomic(paths[place]) as scratch:
+            write(scratch, value)
+        found[paths[place]] = value
+    return [found[path] for path in paths]
+
+
+def remembered(what: str, files: Sequence[Path], compute: Callable[[], str]) -> str:
+    """A digest that follows from these files, computed again only when one of them has been touched."""
+
+    def read(path: Path) -> str:
+        value, check = path.read_text().split()
+        if check != digest(value):
+            raise ValueError("damaged")
+        return value
+
+    stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
+    path = cache_dir() / "digests" / digest(what, stamps)
+    try:
+        return cached([path], read, lambda _: [compute()], lambda to, value: to.write_text(f"{value} {digest(value)}"))[0]
+    except OSError:  # a cache that cannot be written only costs time
+        return compute()
+
+
+def digest_tensors(tensors: dict[str, torch.Tensor], *before: object) -> str:
+    return digest(*before, *(tensors[key] for key in sorted(tensors)))
 
 
 def digest(*parts: object) -> str:

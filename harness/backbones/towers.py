@@ -1,6 +1,6 @@
 """The frozen text and image encoders. Embeddings are cached by content, so most runs never load them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import devices
+from ..devices import DTYPES
 from ..errors import UserError
-from ..storage import atomic, cache_dir, digest, read_tensors
+from ..storage import cache_dir, cached, digest, digest_tensors, read_tensors, remembered
 from ..terminal import progress
+from . import checkpoints
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 SHIPPED = Path(__file__).parents[2] / "demo" / "embeddings.safetensors"
+BATCH = 16
 
 
 @cache
@@ -26,11 +28,25 @@ def _shipped() -> dict[str, Tensor]:
     return read_tensors(SHIPPED)[0] if SHIPPED.exists() else {}
 
 
-class Towers:
-    """An open_clip model that is published under a name."""
+def _read_embedding(path: Path) -> Tensor:
+    embedding = torch.from_numpy(np.load(path))
+    if embedding.ndim != 1 or embedding.dtype != torch.float32 or not abs(embedding.norm() - 1) < 1e-5:
+        raise ValueError("damaged")
+    return embedding
 
-    def __init__(self, architecture: str, weights: str, device: torch.device) -> None:
+
+class Towers:
+    """An open_clip model that is published under a name.
+
+    It computes in `precision`. Renders are many and need less, so they get `quick`.
+    """
+
+    def __init__(self, architecture: str, weights: str, device: torch.device, quick: str, precision: str = "fp32") -> None:
         self.architecture, self.weights, self.device = architecture, weights, device
+        self.quick, self.precision = quick, precision
+        self.known: dict[str, Tensor] = {}  # the sentences whose embeddings a run has stored
+        self.expected: str | None = None  # the identity of the towers that made those
+        self._loaded: dict[str, tuple[Any, Callable[[Image], Tensor]]] = {}
 
     @cached_property
     def identity(self) -> str:
@@ -48,17 +64,20 @@ class Towers:
             ) from error
         return model, preprocess
 
-    @cached_property
-    def _loaded(self) -> tuple[Any, Callable[["Image"], Tensor]]:
-        model, preprocess = self.build()
-        return model.to(self.device).eval(), preprocess
+    def _load(self, precision: str) -> tuple[Any, Callable[["Image"], Tensor]]:
+        if precision not in self._loaded:
+            model, preprocess = self._loaded.pop("fp32", None) or self.build()
+            self._loaded = {precision: (model.to(self.device, DTYPES[precision]).eval(), preprocess)}
+        return self._loaded[precision]
 
     def unload(self) -> None:
         """Give the memory back. The next embedding that is not cached loads the model again."""
-        self.__dict__.pop("_loaded", None)
+        self._loaded = {}
 
     def key(self, item: "str | Image") -> str:
-        """The name of a sentence's or an image's embedding in the cache."""
+        """The name of a sentence's or an image's embedding."""
+        if self.expected not in (None, self.identity):
+            raise UserError("The text and image towers are not those that this run was tuned with. Restore their file.")
         return digest(self.identity, item if isinstance(item, str) else torch.tensor(np.asarray(item.convert("RGB"))))
 
     def encode_text(self, sentences: Sequence[str]) -> Tensor:
@@ -66,49 +85,63 @@ class Towers:
             import open_clip
 
             # No token attends to a later one, so the padding after the longest sentence can go.
-            model, tokens = self._loaded[0], open_clip.tokenize(batch).to(self.device)
+            model, tokens = self._load(self.precision)[0], open_clip.tokenize(batch).to(self.device)
             n = int(tokens.argmax(1).max()) + 1
             cropped = {"positional_embedding": model.positional_embedding[:n], "attn_mask": model.attn_mask[:n, :n]}
             return torch.func.functional_call(model, cropped, kwargs={"text": tokens[:, :n]})[1]
 
-        return self._cached(sentences, encode, "prompts")
+        _check_list(sentences, "prompts")
+        new = [sentence for sentence in sentences if sentence not in self.known]
+        found = self.known | dict(zip(new, self._cached(new, encode, "prompts", self.precision), strict=True))
+        return torch.stack([found[sentence] for sentence in sentences]).to(self.device)
 
-    def encode_image(self, images: Sequence["Image"]) -> Tensor:
+    def encode_image(self, images: Sequence["Image"], precision: str | None = None) -> Tensor:
+        precision = precision or self.precision
+
         def encode(batch: list["Image"]) -> Tensor:
-            model, preprocess = self._loaded
+            model, preprocess = self._load(precision)
             pixels = torch.stack([preprocess(image.convert("RGB")) for image in batch])
-            return model.encode_image(pixels.to(self.device))
+            return model.encode_image(pixels.to(self.device, DTYPES[precision]))
 
-        return self._cached(images, encode, "images")
+        _check_list(images, "images")
+        return torch.stack(self._cached(images, encode, "images", precision)).to(self.device)
 
-    def _cached(self, items: Sequence[Any], encode: Callable[[list[Any]], Tensor], what: str) -> Tensor:
-        if isinstance(items, str) or not len(items):
-            raise UserError(f"expected a list of one or more {what}")
-        keys = [self.key(item) for item in items]
-        path = {key: cache_dir() / "embeddings" / f"{key}.npy" for key in keys}
-        missing = {k: item for k, item in zip(keys, items, strict=True) if not (k in _shipped() or path[k].exists())}
-        todo = list(missing)
-        for rows in progress(devices.slices(len(todo), 16), f"embedding {what}", unit_scale=16):
-            batch = todo[rows]
-            with torch.no_grad(), devices.autocast(self.device, "fp32"), devices.FastLinear():
-                embeddings = F.normalize(encode([missing[key] for key in batch]), dim=-1)
-            for key, embedding in zip(batch, embeddings.cpu().numpy(), strict=True):
-                with atomic(path[key]) as scratch:
-                    np.save(scratch, embedding)
-        rows = [_shipped()[key] if key in _shipped() else torch.from_numpy(np.load(path[key])) for key in keys]
-        return torch.stack(rows).to(self.device)
+    def _cached(
+        self, items: Sequence[Any], encode: Callable[[list[Any]], Tensor], what: str, precision: str
+    ) -> list[Tensor]:
+        def read(path: Path) -> Tensor:
+            return _shipped()[path.stem] if path.stem in _shipped() else _read_embedding(path)
+
+        def compute(places: list[int]) -> Iterator[Tensor]:
+            for start in progress(range(0, len(places), BATCH), f"embedding {what}", unit_scale=BATCH):
+                with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                    embeddings = encode([items[place] for place in places[start : start + BATCH]])
+                yield from F.normalize(embeddings.float(), dim=-1).cpu()
+
+        folder = cache_dir() / ("embeddings" if precision == "fp32" else f"embeddings-{precision}")
+        paths = [folder / f"{self.key(item)}.npy" for item in items]
+        return cached(paths, read, compute, lambda path, embedding: np.save(path, embedding.numpy()))
+
+
+def _check_list(items: Sequence[Any], what: str) -> None:
+    if isinstance(items, str) or not len(items):
+        raise UserError(f"expected a list of one or more {what}")
 
 
 class SlipTowers(Towers):
     """SLIP ViT-B/16, to which ULIP's encoders are aligned. OpenAI's CLIP has the same width and an unrelated space."""
 
-    def __init__(self, read: Callable[[], dict[str, Tensor]], device: torch.device) -> None:
-        self.read, self.device = read, device
+    def __init__(self, files: Callable[[], list[Path]], device: torch.device, quick: str) -> None:
+        super().__init__("SLIP", "", device, quick)
+        self.files = files  # a later one's tensors replace an earlier one's
+
+    def read(self) -> dict[str, Tensor]:
+        states = (checkpoints.towers_in(checkpoints.read_checkpoint(file)) for file in self.files())
+        return {key: tensor.float() for state in states for key, tensor in state.items()}
 
     @cached_property
     def identity(self) -> str:
-        state = self.read()
-        return digest(*(state[key] for key in sorted(state)))
+        return remembered("towers", self.files(), lambda: digest_tensors(self.read()))
 
     def build(self) -> tuple[Any, Callable[["Image"], Tensor]]:
         import open_clip
@@ -126,5 +159,10 @@ class SlipTowers(Towers):
         return model, open_clip.image_transform(224, is_train=False, interpolation="bilinear", **imagenet)
 
 
-def openai_clip(device: torch.device) -> Towers:
-    return Towers("ViT-B-16-quickgelu", "openai", device)
+def openai_clip(device: torch.device, quick: str = "fp32") -> Towers:
+    return Towers("ViT-B-16-quickgelu", "openai", device, quick)
+
+
+def big_clip(device: torch.device, quick: str) -> Towers:
+    """In fp32 it would take 10 GB of a GPU."""
+    return Towers("ViT-bigG-14", "laion2b_s39b_b160k", device, quick, quick if device.type == "cuda" else "fp32")

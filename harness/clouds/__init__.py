@@ -1,3 +1,6 @@
 """From a file or an array to what the model sees: read, clean, stand upright, sample."""
 
-from .sampling import load_cloud as load_cloud
+from .loading import Cloud, load_cloud, prepare
+from .orientation import Handling
+
+__all__ = ["Cloud", "Handling", "load_cloud", "prepare"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .sampling import TURNS, upright
+from .sampling import TURNS, direction, upright
 
 WEIGHTS = Path(__file__).parents[2] / "demo" / "compass.npz"
 POINTS = 512
@@ -43,9 +43,9 @@ def _weights() -> dict[str, np.ndarray]:
         return {name: file[name].astype(np.float32) for name in LAYERS}
 
 
-def evidence(cloud: np.ndarray) -> np.ndarray:
+def opinion(cloud: np.ndarray) -> np.ndarray:
     """The log-probability that each axis of a cloud (N, 3) is up: the mean opinion of the cloud turned three ways."""
-    axes = np.stack([upright(np.eye(3), axis)[:, 1] for axis in TURNS])  # (6, 3): each one as a direction
+    axes = np.stack([direction(axis) for axis in TURNS])  # (6, 3)
     opinions = logits(np.stack([upright(cloud[:POINTS], turn) for turn in "xyz"]).astype(np.float32), _weights())
     back = np.stack([(upright(axes, turn) @ axes.T).argmax(1) for turn in "xyz"])
     mean = np.take_along_axis(opinions, back, axis=1).mean(0)

@@ -1,20 +1,16 @@
-"""From a file to what the model sees: a fixed number of points, y up, in the unit ball.
+"""A fixed number of points from a cloud or a mesh, and the turns and the scaling that the model expects.
 
 The sample depends on the shape alone. Nothing is random and nothing reads the order of the rows: every choice is made
 on a grid laid over the centred, scaled object, so its unit and position drop out too. Choices are local, so where
 rounding tips one of them it changes a point or two and not, as in farthest-point sampling, all that follow.
 """
 
-from dataclasses import dataclass
-from pathlib import Path
-
 import numpy as np
 
 from ..errors import UserError
-from .formats import read
+from .strays import MIN_POINTS
 
 GREY = 0.4  # the colour that the backbones expect of colourless points
-MIN_POINTS = 32
 # Transcendental, so that no lattice, plane or symmetry of an object lines up with it and makes a tie.
 ASKEW = np.log([1.2, 1.3, 1.4])
 # The axes of a file that become the model's x, y and z. Each is a rotation, never a mirror image.
@@ -28,41 +24,19 @@ TURNS = {
 }
 
 
-@dataclass(frozen=True)
-class Cloud:
-    points: np.ndarray  # (count, 6) float32: xyz, then rgb in 0..1
-    up: str  # the file's axis that was taken as up
-    source_points: int  # points or vertices in the file
-    dropped: int  # those of them that were not finite
-
-
-def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
-    """Read a cloud or a mesh as `count` points. `up` defaults to the format's convention, and failing that to y."""
-    shape = read(path)
-    up = up or shape.up or "y"
-    finite = (np.abs(shape.points) < 1e38).all(axis=1)  # the largest float32 also stands for "no reading"
-    if not finite.any():
-        raise UserError(f"{path}: every point is NaN or infinite")
-    if shape.faces is None:
-        kept, sample = np.flatnonzero(finite), _sample_points
-    else:
-        kept, sample = shape.faces[finite[shape.faces].all(axis=1)], _sample_surface
-    xyz = shape.points[kept]
-    if not (xyz.size and (xyz != xyz.reshape(-1, 3)[0]).any()):
-        raise UserError(f"{path}: it has no extent: all its points are in one place")
-    xyz = normalize(upright(xyz, up).reshape(-1, 3)).reshape(xyz.shape)
-    rgb = np.broadcast_to(np.float32(GREY), xyz.shape) if shape.colors is None else shape.colors[kept]
-    try:
-        points = sample(xyz, rgb, count)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+def sample(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:
+    """(count, 6) rows of xyz and rgb, where the shape is. It comes as points (N, 3) or triangles (F, 3, 3)."""
+    corners = xyz.reshape(-1, 3)
+    if not (corners.size and (corners != corners[0]).any()):
+        raise UserError("it has no extent: all its points are in one place")
+    center, radius = ball_around(corners)
+    points = (_sample_points if xyz.ndim == 2 else _sample_surface)((xyz - center) / radius, rgb, count)
 
     # Grouping starts at row 0, so put there a point that any sample of this shape has nearby: an outermost one.
     first = int(np.argmax(points[:, :3] @ ASKEW))
     points[[0, first]] = points[[first, 0]]
-    points = np.resize(points, (count, 6))
-    points[:, :3] = normalize(points[:, :3])
-    return Cloud(points.astype(np.float32), up, len(finite), int((~finite).sum()))
+    points[:, :3] = points[:, :3] * radius + center
+    return np.resize(points, (count, 6))
 
 
 def upright(xyz: np.ndarray, up: str) -> np.ndarray:
@@ -73,11 +47,21 @@ def upright(xyz: np.ndarray, up: str) -> np.ndarray:
     return xyz[..., axes] * np.array(signs, np.int8)
 
 
+def direction(axis: str) -> np.ndarray:
+    return upright(np.eye(3), axis)[:, 1]
+
+
+def ball_around(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of (..., N, 3) points, and their largest distance from it, or 1 where that is 0."""
+    center = xyz.mean(axis=-2, keepdims=True)
+    radius = np.linalg.norm(xyz - center, axis=-1, keepdims=True).max(axis=-2, keepdims=True)
+    return center, np.where(radius > 0, radius, 1)
+
+
 def normalize(xyz: np.ndarray) -> np.ndarray:
     """Centre (..., N, 3) points on their mean and scale them into the unit ball."""
-    centred = xyz - xyz.mean(axis=-2, keepdims=True)
-    radius = np.linalg.norm(centred, axis=-1, keepdims=True).max(axis=-2, keepdims=True)
-    return centred / np.where(radius > 0, radius, 1)
+    center, radius = ball_around(xyz)
+    return (xyz - center) / radius
 
 
 def _sample_points(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:

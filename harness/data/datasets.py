@@ -10,11 +10,12 @@ from typing import Literal
 import numpy as np
 import torch
 
-from ..clouds.sampling import GREY, upright
+from ..clouds import Cloud, Handling
+from ..clouds.sampling import GREY, ball_around, upright
 from ..errors import UserError
 from . import corruptions
 from .benchmarks import BENCHMARKS
-from .folders import ClassFolders
+from .own_files import OwnFiles
 from .layouts import reading
 from .sources import Source, locate
 
@@ -33,6 +34,7 @@ class Split:
     clouds: Clouds
     official: bool = False  # it is the whole published split, so published figures can stand beside ours
     uncut: Clouds | None = None  # where the source stores more points than `clouds` gives
+    files: Sequence[Cloud] | None = None  # of a user's own folder: all that is known of each
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -57,6 +59,11 @@ class Dataset(ABC):
     protocol: str = "all-classes"
 
     @property
+    def own(self) -> OwnFiles | None:
+        """The files, if they are a user's own."""
+        return None
+
+    @property
     @abstractmethod
     def classes(self) -> list[str]: ...
 
@@ -65,8 +72,20 @@ class Dataset(ABC):
         """None where the data has no such split."""
 
 
-def open_dataset(name: str, root: Path, points: int, up: str | None = None, peer_axes: bool = False) -> Dataset:
-    """`up` overrides the axis that the data is taken to have up. `peer_axes` handles axes as Point-PRC does."""
+def is_own_folder(name: str) -> bool:
+    """A data set's name wins over a folder of the same name."""
+    if name and Path(name).expanduser().is_dir():
+        return name not in (*BENCHMARKS, "demo")
+    return "+" in name and is_own_folder(name.rpartition("+")[0])
+
+
+def open_dataset(
+    name: str, root: Path, points: int, up: str | None = None, peer_axes: bool = False, files: Handling | None = None
+) -> Dataset:
+    """`up` overrides the axis that the data is taken to have up. `peer_axes` handles axes as Point-PRC does.
+
+    `files` says how to treat those of a user's own folder.
+    """
     if points < 1:
         raise UserError(f"A cloud cannot have {points} points. Ask for 1024, for example.")
     if name in BENCHMARKS:
@@ -74,11 +93,11 @@ def open_dataset(name: str, root: Path, points: int, up: str | None = None, peer
     if name == "demo":
         return _Demo(points, up)
     if name and Path(name).expanduser().is_dir():
-        return _Own(name, ClassFolders(Path(name).expanduser(), points, up))
+        return _Own(name, OwnFiles(Path(name).expanduser(), points, files or Handling(up)))
     clean, _, kind = name.rpartition("+")
     if clean and kind in corruptions.CORRUPTIONS:
         cut = min(points, corruptions.POINTS)
-        versions = {count: open_dataset(clean, root, count, up, peer_axes) for count in (points, cut)}
+        versions = {count: open_dataset(clean, root, count, up, peer_axes, files) for count in (points, cut)}
         return _Corrupted(versions[points], versions[cut], kind, points)
     raise UserError(
         f"{name!r} is neither a folder nor a data set. The data sets are demo, {', '.join(BENCHMARKS)}. "
@@ -150,18 +169,28 @@ class _Demo(Dataset):
 
 
 class _Own(Dataset):
-    def __init__(self, name: str, folder: ClassFolders) -> None:
-        self.name, self.folder = name, folder
+    def __init__(self, name: str, files: OwnFiles) -> None:
+        self.name, self.files = name, files
+
+    @property
+    def own(self) -> OwnFiles:
+        return self.files
 
     @property
     def classes(self) -> list[str]:
-        return self.folder.classes
+        return self.files.folders.classes
 
     def split(self, name: SplitName) -> Split | None:
-        if not (labels := self.folder.labels.get(name)):
+        if not (labels := self.files.labels(name)):
             return None
-        clouds = self.folder.load(name)
-        return Split(torch.tensor(list(labels.values())), list(labels), lambda indices: [clouds[i] for i in indices])
+        ids, clouds = list(labels), [self.files.clouds[file] for file in labels]
+        return Split(
+            torch.tensor(list(labels.values())),
+            ids,
+            lambda indices: [clouds[i].points for i in indices],
+            uncut=lambda indices: [self.files.dense(ids[i], DENSE) for i in indices],
+            files=clouds,
+        )
 
 
 class _Corrupted(Dataset):
@@ -170,6 +199,10 @@ class _Corrupted(Dataset):
     def __init__(self, clean: Dataset, source: Dataset, kind: str, points: int) -> None:
         self.name, self.prompts, self.protocol = f"{clean.name}+{kind}", clean.prompts, "all-classes"
         self.clean, self.source, self.kind, self.points = clean, source, kind, points
+
+    @property
+    def own(self) -> OwnFiles | None:
+        return self.clean.own
 
     @property
     def classes(self) -> list[str]:
@@ -185,13 +218,16 @@ class _Corrupted(Dataset):
             cloud = corruptions.corrupt(cloud, self.kind, f"{name}/{split.ids[index]}")
             return np.resize(cloud, (min(self.points, max(len(cloud), PATCH)), 6))
 
-        return Split(split.labels, split.ids, lambda indices: list(map(corrupt, split.clouds(indices), indices)))
+        def clouds(indices: Sequence[int]) -> list[np.ndarray]:
+            return list(map(corrupt, split.clouds(indices), indices))
+
+        return Split(split.labels, split.ids, clouds, files=split.files)
 
 
 def _normalized(xyz: np.ndarray, count: int) -> np.ndarray:
     """Moved and scaled so that the first `count` points are centred in the unit ball."""
-    centred = xyz - xyz[:count].astype(np.float64).mean(axis=0)
-    return centred / (np.linalg.norm(centred[:count], axis=1).max() or 1)
+    center, radius = ball_around(xyz[:count].astype(np.float64))
+    return (xyz - center) / radius
 
 
 def _coloured(xyz: np.ndarray, rgb: np.ndarray | None = None) -> np.ndarray:

@@ -30,3 +30,11 @@ def figures(results: dict[str, Any]) -> dict[str, float] | None:
     if setting.get("trained_on") == setting["data"]:
         del setting["trained_on"]
     return next((scores for theirs, scores in _table() if theirs == setting), None)
+
+
+def untuned(results: dict[str, Any]) -> float | None:
+    """Point-PRC's zero-shot accuracy on all 40 ModelNet classes, with its own prompts: a check that weights loaded."""
+    setting = results["setting"]
+    if (setting["data"], setting["protocol"]) == ("modelnet40", "all-classes"):
+        return {"ulip2": 71.23, "ulip": 56.16}.get(setting["backbone"])
+    return None

@@ -8,10 +8,12 @@ from pathlib import Path
 from statistics import mean, pstdev
 
 from ..errors import UserError
-from ..runs import plots, predictions
-from ..runs.run import RESULTS, Results, read_results
+from ..runs import predictions
+from ..runs.folder import RESULTS, Results, read_results
+from ..runs.identity import is_other_seed
+from ..terminal import tell
 from ..storage import write_text
-from . import published
+from . import comparisons, published
 
 PLANS = "tables"  # the sub-folder in which a sweep lists the runs behind each cell
 TITLES = {
@@ -43,12 +45,14 @@ TIMED = {
 }
 PART_NAMES = {"base": "Base", "new": "New", "hm": "HM", "all": "All classes"}
 
-Cell = list[Results | None]  # a run for each seed; None where it is missing
-Table = dict[tuple[str, str], Cell]
+Cell = Sequence[Results | None]  # a run for each seed; None where it is missing
+Table = dict[tuple[str, str], list[Results | None]]
 
 
 def report(folder: Path, /) -> None:
     """Write report.md, report.csv and plots for the runs in a folder."""
+    from ..runs import plots
+
     tables = _tables(folder)
     if not tables:
         raise UserError(f"{folder} holds no runs. Name the folder that contains them, such as runs.")
@@ -63,13 +67,7 @@ def report(folder: Path, /) -> None:
             sections.append(f"![{TITLES[name]}]({name}.png)")
     write_text(folder / "report.md", "\n\n".join(sections) + "\n")
     predictions.write_csv(folder / "report.csv", _csv_rows(tables))
-    print("\n\n".join(sections))
-
-
-def compare(first: Path, second: Path, /) -> None:
-    """Paired disagreements and McNemar's test between two runs, or two CSVs with the columns id, label, prediction."""
-    for name, value in predictions.paired(predictions.outcomes(first), predictions.outcomes(second)).items():
-        print(f"{name:12}{value:8.3g}" if name == "p" else f"{name:12}{value:8.2f} %")
+    tell("\n\n".join(sections))
 
 
 def _tables(folder: Path) -> dict[str, Table]:
@@ -82,9 +80,8 @@ def _tables(folder: Path) -> dict[str, Table]:
     placed = {run["folder"] for table in tables.values() for cell in table.values() for run in cell if run}
     for run in (results[path] for path in found if path not in placed):
         row = " ".join(f"{key}={value}" for key, value in sorted(run["setting"].items()) if key != "data")
-        # Only seeds of one experiment are averaged. A second run with the same seed had other data or weights.
         column, repeats = run["setting"]["data"], 1
-        while any(other and other["seed"] == run["seed"] for other in tables["other"][row, column]):
+        while not all(is_other_seed(run, other) for other in tables["other"][row, column] if other):
             repeats += 1
             column = f"{run['setting']['data']} ({repeats})"
         tables["other"][row, column].append(run)
@@ -102,7 +99,7 @@ def _markdown(rows: Sequence[dict[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _summary(cell: Cell, key: str) -> dict[str, tuple[float, float]]:
+def summary(cell: Cell, key: str) -> dict[str, tuple[float, float]]:
     """The mean and spread of each part's accuracy."""
     scores = [run[key] for run in cell if run and run[key]]
     parts = [part for part in PART_NAMES if scores and all(part in score for score in scores)]
@@ -110,20 +107,25 @@ def _summary(cell: Cell, key: str) -> dict[str, tuple[float, float]]:
     return {part: (means[part], pstdev(score[part] for score in scores)) for part in parts}
 
 
+def _made_by(run: Results) -> str:
+    return f"{run['hashes'].get('code', 'format 1')[:8]} {run.get('precision', '')}"
+
+
 def _scores(name: str, table: Table) -> str:
     rows, averages = [], defaultdict(list)
+    makers = {_made_by(run) for cell in table.values() for run in cell if run}
     for (row, column), cell in table.items():
-        done, ours = [run for run in cell if run], _summary(cell, "accuracy")
+        done, ours = [run for run in cell if run], summary(cell, "accuracy")
         line = {"Setting": text(row), "On": text(column), **dict.fromkeys(PART_NAMES.values(), "")}
         line |= {PART_NAMES[part]: f"{m:.2f} ± {s:.2f}" if done[1:] else f"{m:.2f}" for part, (m, s) in ours.items()}
-        line["Zero-shot"] = " / ".join(f"{m:.2f}" for m, _ in _summary(cell, "zero_shot").values())
+        line["Zero-shot"] = " / ".join(f"{m:.2f}" for m, _ in summary(cell, "zero_shot").values())
         line["Paper"] = " / ".join(f"{v:.2f}" for v in ((done and published.figures(done[0])) or {}).values())
         if name in TIMED:
             key, unit, factor = TIMED[name]
             times = [run["seconds"][key] for run in done if key in run["seconds"]]
             line[unit] = f"{factor * mean(times):.1f}" if times else ""
         line["Seeds"] = str(len(done)) if all(cell) else f"{len(done)} of {len(cell)}" if done else "missing"
-        rows.append(line)
+        rows.append(line | {"Code": text(_made_by(done[0])) if done and len(makers) > 1 else ""})
         if not column.startswith(("clean", "source")):
             averages[row].append(ours if all(cell) else {})
     for row, cells in averages.items():
@@ -140,8 +142,8 @@ def _paired(table: Table) -> str:
         for run in cell:
             line = {"Setting": text(row), "On": text(column), "Seed": str(run["seed"]) if run else "missing"}
             if run and run["accuracy"]:
-                both = (predictions.outcomes(run["folder"], name) for name in ("prediction", "zero_shot"))
-                shares = predictions.paired(*both).items()
+                both = (comparisons.outcomes(run["folder"], name) for name in ("prediction", "zero_shot"))
+                shares = comparisons.paired(*both).items()
                 line |= {name: f"{value:.2g}" if name == "p" else f"{value:.1f}" for name, value in shares}
             rows.append(line)
     return _markdown(rows)
@@ -152,7 +154,7 @@ def _series(table: Table, with_zero_shot: bool) -> dict[str, dict[str, tuple[flo
     series: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
     for (row, column), cell in table.items():
         for label, key in [(f"{row}, zero-shot", "zero_shot")] * with_zero_shot + [(row, "accuracy")]:
-            if scores := _summary(cell, key):
+            if scores := summary(cell, key):
                 series[label][column] = list(scores.values())[-1]
     return series
 

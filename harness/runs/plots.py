@@ -68,14 +68,19 @@ def chances(axes: Any, names: Sequence[str], probabilities: Sequence[float], mar
     bars = axes.barh(range(len(names)), probabilities, color=["C0" if mark else "0.75" for mark in marked])
     axes.bar_label(bars, [f"{chance:.0%}" for chance in probabilities], padding=2)
     axes.set_yticks(range(len(names)), [_short(name) for name in names])
-    axes.set(xticks=[], xlim=(0, 1.25 * max(probabilities)), ylim=(len(names) - 0.5, -0.5))
+    axes.set(xticks=[], xlim=(0, 1.15), ylim=(len(names) - 0.5, -0.5))
     axes.spines["bottom"].set_visible(False)
 
 
-def prediction(cloud: np.ndarray, top: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
+def prediction(cloud: np.ndarray, removed: np.ndarray, top: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
     with canvas(path, 8, 4) as figure:
         left, right = figure.subplots(1, 2)
-        scatter(left, cloud)
+        reach = max(1, np.linalg.norm(removed, axis=1).clip(max=2).max(initial=0))
+        near = removed * (2 / np.linalg.norm(removed, axis=1, keepdims=True).clip(2))  # far strays stand at the edge
+        scatter(left, near / reach, np.full(len(near), "red"), alpha=0.5, label="removed")
+        scatter(left, cloud / reach)
+        if len(removed):
+            left.legend(frameon=False, loc="lower left")
         names = [entry["label"] for entry in top]
         chances(right, names, [entry["confidence"] for entry in top], [name == names[0] for name in names])
         figure.suptitle(_short(title, 100))

@@ -1,103 +1,73 @@
-"""Each test shape's label and predictions: as accuracies, as a CSV, and against another CSV."""
+"""Each test shape's label and predictions: as accuracies and as a CSV."""
 
 import csv
+import io
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import harmonic_mean, mean
+from statistics import harmonic_mean
+from typing import Any
 
 from torch import Tensor
 
-from ...prompts.lookup import key
 from ..data.task import Part
 from ..errors import UserError
 from ..storage import atomic
 
 # A spreadsheet would run a cell that starts like this, unless an apostrophe comes first.
 FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
-COLUMNS = ("id", "part", "label", "prediction", "without_tta", "zero_shot")
+COLUMNS = ("id", "part", "label", "prediction", "without_tta", "zero_shot", "confidence")
+
+
+def csv_line(row: Iterable[object]) -> str:
+    csv.writer(line := io.StringIO()).writerow(FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in row)
+    return line.getvalue().removesuffix("\r\n")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        for row in rows:
-            csv.writer(file).writerow(FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in row)
+    with atomic(path) as scratch:
+        scratch.write_bytes("".join(f"{csv_line(row)}\r\n" for row in rows).encode(errors="backslashreplace"))
 
 
 class Rows:
     def __init__(self) -> None:
-        self.columns: dict[str, list[str]] = {name: [] for name in COLUMNS}
-        self._begun: set[str] = set()
+        self.columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
 
-    def add(self, part: Part, **predictions: Tensor) -> None:
-        """The predictions for the part's next shapes."""
-        if part.name not in self._begun:
-            self._begun.add(part.name)
+    def add(self, part: Part, **probabilities: Tensor) -> None:
+        """The probabilities (B, C) of the part's next shapes. Its first call also takes the ids and labels of all."""
+        if len(self.columns["id"]) == len(self.columns["prediction"]):
             self.columns["id"] += part.ids
             self.columns["part"] += [part.name] * len(part.indices)
-            predictions["label"] = part.labels
-        for column, labels in predictions.items():
-            self.columns[column] += [part.classes[label] for label in labels.tolist()]
+            self.columns["label"] += [part.classes[label] for label in part.labels.tolist()]
+        for column, chances in probabilities.items():
+            self.columns[column] += [part.classes[label] for label in chances.argmax(1).tolist()]
+        self.columns["confidence"] += [round(chance, 4) for chance in probabilities["prediction"].amax(1).tolist()]
+
+    def tally(self, by: str, column: str = "prediction") -> dict[str, tuple[int, int]]:
+        """How many shapes are right, and how many there are, for each part or each label."""
+        right = defaultdict(list)
+        for group, label, guess in zip(self.columns[by], self.columns["label"], self.columns[column], strict=True):
+            right[group].append(label == guess)
+        return {group: (sum(outcomes), len(outcomes)) for group, outcomes in right.items()}
 
     def accuracy(self, column: str) -> dict[str, float] | None:
         """In percent for each part, with the harmonic mean of base and new. None where nothing was tested."""
-        right = defaultdict(list)
-        for part, label, guess in zip(self.columns["part"], self.columns["label"], self.columns[column], strict=True):
-            right[part].append(label == guess)
-        return with_hm({part: 100.0 * mean(outcomes) for part, outcomes in right.items()}) or None
+        return with_hm({part: 100 * right / count for part, (right, count) in self.tally("part", column).items()}) or None
 
     def write(self, path: Path) -> None:
         write_csv(path, [COLUMNS, *zip(*self.columns.values(), strict=True)])
+
+
+def interval(right: int, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval for an accuracy, in percent."""
+    z = 1.96
+    middle, half = right + z**2 / 2, z * math.sqrt(right * (count - right) / count + z**2 / 4)
+    return max(0, 100 * (middle - half) / (count + z**2)), min(100, 100 * (middle + half) / (count + z**2))
 
 
 def with_hm(scores: dict[str, float]) -> dict[str, float]:
     if "base" in scores and "new" in scores:
         return scores | {"hm": float(harmonic_mean([scores["base"], scores["new"]]))}
     return scores
-
-
-def outcomes(path: Path, column: str = "prediction") -> dict[str, tuple[str, bool]]:
-    """Each sample's label, and whether it was predicted. Without an id column, a sample is its row's number."""
-    import pandas
-
-    path = path / "predictions.csv" if path.is_dir() else path
-    try:
-        table = pandas.read_csv(path, sep=None, engine="python", dtype=str, na_filter=False, encoding="utf-8-sig")
-    except (OSError, ValueError, csv.Error) as error:
-        raise UserError(f"Cannot read {path} as a UTF-8 CSV: {error}") from error
-    table = table.rename(columns=lambda name: name.strip().lower())
-    if not {"label", column} <= set(table):
-        raise UserError(f"{path} needs a first line with the columns label and {column}, and best also id.")
-    table = table.fillna("").map(lambda cell: re.sub(r"^'(?='*[=+\-@])", "", cell.strip()))
-    table = table[(table != "").any(axis=1)]
-    ids = list(table["id"] if "id" in table else map(str, range(len(table))))
-    labels, guesses = (list(map(key, table[name])) for name in ("label", column))
-    if len(set(ids)) < len(ids):
-        raise UserError(f"{path} has the id {Counter(ids).most_common(1)[0][0]!r} more than once.")
-    if not all(labels) or not set(labels) & set(guesses):
-        raise UserError(f"{path} must spell each row's label and {column} alike: both names, or both numbers.")
-    return {name: (label, label == guess) for name, label, guess in zip(ids, labels, guesses, strict=True)}
-
-
-def paired(first: dict[str, tuple[str, bool]], second: dict[str, tuple[str, bool]]) -> dict[str, float]:
-    """Table 8's shares in percent, and Table 9's p-value by the exact two-sided McNemar test."""
-    from scipy.stats import binomtest
-
-    if strays := sorted(first.keys() ^ second.keys()):
-        raise UserError(
-            f"The files cover different samples: {len(strays)} ids, such as {strays[0]!r}, are in only one."
-        )
-    # One tool may write names and the other numbers, but each class must have one counterpart.
-    labels = {(first[name][0], second[name][0]) for name in first}
-    if any(len({pair[side] for pair in labels}) < len(labels) for side in (0, 1)):
-        raise UserError("The files give different labels to the same ids, so their rows cannot be paired.")
-    counts = Counter((first[name][1], second[name][1]) for name in first)
-    wins, losses = counts[True, False], counts[False, True]
-    shares = {"both right": counts[True, True], "first only": wins, "second only": losses}
-    shares["both wrong"] = counts[False, False]
-    return {name: 100 * count / len(first) for name, count in shares.items()} | {
-        "win rate": 100 * wins / (wins + losses) if wins + losses else math.nan,
-        "p": binomtest(wins, wins + losses).pvalue if wins + losses else 1.0,
-    }

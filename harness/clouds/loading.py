@@ -1,0 +1,108 @@
+"""The steps from a file or an array to what the model sees, and a record of what each did."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import UserError
+from . import formats, orientation, twins
+from .orientation import Handling
+from .sampling import GREY, ball_around, direction, sample, upright
+from .shapes import Shape
+from .strays import spread, strays
+from .support import support
+
+SCANNED = 10_000  # points of a mesh that the clean-up looks at
+
+
+@dataclass(frozen=True)
+class Cloud:
+    points: np.ndarray  # (count, 6) float32: xyz with y up, in the unit ball, then rgb in 0..1
+    up: str  # the file's axis that is up, or nearest to up
+    reason: str  # what said so: "stated", "floor", "shots" or "shape"
+    evidence: np.ndarray | None  # for each axis, where the shape said
+    source_points: int  # points or vertices in the file
+    dropped: int  # those of them that were not finite
+    removed: int  # strays and floor; for a mesh, of SCANNED points on it
+    debris: np.ndarray  # some of those, in the frame of `points`
+    center: np.ndarray  # of the object's bounding box, in the file's coordinates
+    size: np.ndarray  # of that box
+    radius: float  # in the file's unit, of the ball that became the unit ball
+    signature: np.ndarray | None  # see twins.py
+
+
+def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
+    """A cloud or a mesh as `count` points: cleaned, with y up, in the unit ball."""
+    return prepare(Path(path), count, Handling(up))
+
+
+def prepare(source: Path | np.ndarray, count: int, handling: Handling, signed: bool = False) -> Cloud:
+    if isinstance(source, np.ndarray):
+        return _prepare(formats.from_array(source), "", count, handling, signed)
+    shape = formats.read(source)
+    try:
+        return _prepare(shape, source.suffix.lower(), count, handling, signed)
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+
+
+def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: bool) -> Cloud:
+    finite = (np.abs(shape.points) < 1e38).all(axis=1)  # the largest float32 also stands for "no reading"
+    if not finite.any():
+        raise UserError("every point is NaN or infinite")
+    rows = np.flatnonzero(finite) if shape.faces is None else shape.faces[finite[shape.faces].all(axis=1)]
+    xyz = shape.points[rows]
+    rgb = np.broadcast_to(np.float32(GREY), xyz.shape) if shape.colors is None else shape.colors[rows]
+
+    learned = handling.axes.get(orientation.ANY)
+    stated = handling.up or (None if learned else shape.up)
+    learned = learned or handling.axes.get(suffix)
+    debris, normal = np.empty((0, 3)), None
+    if not handling.raw:
+        xyz, rgb, debris, normal = _cleaned(xyz, rgb, max(count, SCANNED), stated)
+
+    evidence, level = None, np.eye(3)
+    if stated or (handling.raw and not learned):
+        up, reason = stated or orientation.USUAL.get(suffix, "y"), "stated"
+    elif normal is not None:
+        (up, level), reason = orientation.levelling(normal), "floor"
+    elif learned:
+        up, reason = learned, "shots"
+    else:
+        evidence = orientation.evidence(sample(xyz, rgb, 512)[:, :3])
+        up, reason = orientation.likeliest([evidence], suffix), "shape"
+
+    turn = upright(level, up)
+    points = sample(xyz @ turn, rgb, count)
+    center, radius = ball_around(points[:, :3])
+    points[:, :3] = (points[:, :3] - center) / radius
+    low, high = xyz.reshape(-1, 3).min(0), xyz.reshape(-1, 3).max(0)
+    return Cloud(
+        points.astype(np.float32),
+        up,
+        reason,
+        evidence,
+        source_points=len(finite),
+        dropped=int((~finite).sum()),
+        removed=len(debris),
+        debris=((spread(debris, 1024) @ turn - center) / radius).astype(np.float32),
+        center=(low + high) / 2,
+        size=high - low,
+        radius=radius.item(),
+        signature=twins.signature(shape, finite) if signed else None,
+    )
+
+
+def _cleaned(
+    xyz: np.ndarray, rgb: np.ndarray, count: int, up: str | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+    """The object's xyz and rgb, the points that went, and the floor's normal. A mesh that loses any becomes a cloud."""
+    points, colors = (xyz, rgb) if xyz.ndim == 2 else np.hsplit(sample(xyz, rgb, count), 2)
+    kept, normal = ~strays(points), None
+    if floor := support(points[kept], direction(up) if up else None):
+        kept[kept], normal = ~floor[0], floor[1]
+        kept[kept] = ~strays(points[kept])
+    if kept.all():
+        return xyz, rgb, points[:0], None
+    return points[kept], colors[kept], points[~kept], normal

@@ -1,0 +1,106 @@
+"""The clouds of a user's own folder: all read before any training, stood up alike, and each shape counted once."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ..clouds import Cloud, Handling, orientation, prepare, twins
+from ..errors import UserError
+from ..terminal import progress, say
+from .folders import ClassFolders
+
+
+class OwnFiles:
+    def __init__(self, top: Path, points: int, handling: Handling) -> None:
+        self.folders, self.points, self.given = ClassFolders(top), points, handling
+        self.sized = False  # whether shapes that differ only in size are different shapes
+
+    def labels(self, split: str) -> dict[str, int]:
+        return {file: label for file, label in self.folders.labels.get(split, {}).items() if file in self.clouds}
+
+    @cached_property
+    def clouds(self) -> dict[str, Cloud]:
+        """Of several copies of a shape, the first stays: in train if one is there."""
+        clouds = dict(self._as_read)
+        for file, cloud in clouds.items():
+            if cloud.reason == "shape" and cloud.up != self._axes[_suffix(file)]:
+                clouds[file] = self._read(file, self.points, Handling(axes=self._axes))
+        say(self._summary(list(clouds.values())))
+
+        files, signatures = list(clouds), np.stack([np.asarray(cloud.signature) for cloud in clouds.values()])
+        labels = {file: label for split in self.folders.labels.values() for file, label in split.items()}
+        copies = {}
+        for first, second in ((files[a], files[b]) for a, b in twins.pairs(signatures, signatures, self.sized) if a < b):
+            if labels[first] != labels[second]:
+                raise UserError(f"{first} and {second} in {self.folders.top} are one shape in two classes. Remove one.")
+            copies[second] = first
+        if copies:
+            copy, original = next(iter(copies.items()))
+            say(f"Left out {len(copies):,} copies of other shapes, such as {copy}, a copy of {original}.")
+        return {file: cloud for file, cloud in clouds.items() if file not in copies}
+
+    @cached_property
+    def handling(self) -> Handling:
+        """What treats later files as these were treated."""
+        if self.given.up:
+            return self.given
+        clouds = {file: self.clouds[file] for file in self.labels("train")}
+        free = [cloud for cloud in clouds.values() if cloud.reason != "floor"]
+        axes = Counter(cloud.up for cloud in free or clouds.values())
+        if len(axes) > 1 and free:
+            return replace(self.given, axes={_suffix(file): c.up for file, c in clouds.items() if c.reason != "floor"})
+        up = axes.most_common(1)[0][0]
+        stated = all(cloud.reason == "stated" for cloud in clouds.values())
+        return replace(self.given, up=up) if stated else replace(self.given, axes={orientation.ANY: up})
+
+    def dense(self, file: str, count: int) -> np.ndarray:
+        cloud = self._read(file, count, replace(self.given, axes=self.given.axes or self._axes))
+        return np.unique(cloud.points[:, :3], axis=0)
+
+    @cached_property
+    def _as_read(self) -> dict[str, Cloud]:
+        files = [file for split in ("train", "val", "test") for file in self.folders.labels.get(split, ())]
+        clouds, problems = {}, []
+        for file in progress(files, "reading", unit="file"):
+            try:
+                clouds[file] = self._read(file, self.points, self.given)
+            except UserError as error:
+                problems.append(f"\n  {error}")
+        if problems:
+            raise UserError(f"Cannot use {len(problems)} of the files. Mend or remove:{''.join(sorted(problems))}")
+        return clouds
+
+    @cached_property
+    def _axes(self) -> dict[str, str]:
+        """For each suffix, the axis that its files agree on. Formats with the same habit decide together."""
+        teaching = self.folders.labels.get("train") or self._as_read
+        votes = defaultdict(list)
+        for file in teaching:
+            cloud, habit = self._as_read[file], orientation.USUAL.get(_suffix(file))
+            sure = orientation.HINT * (np.array(orientation.AXES) == cloud.up)
+            votes[habit].append(sure if cloud.evidence is None else cloud.evidence)
+        everyone = [vote for group in votes.values() for vote in group]
+        return {
+            suffix: orientation.likeliest(votes.get(orientation.USUAL.get(suffix), everyone), suffix)
+            for suffix in set(map(_suffix, self._as_read))
+        }
+
+    def _read(self, file: str, count: int, handling: Handling) -> Cloud:
+        return prepare(self.folders.top / file, count, handling, signed=True)
+
+    def _summary(self, clouds: list[Cloud]) -> str:
+        axes = Counter("by a floor" if cloud.reason == "floor" else cloud.up for cloud in clouds).most_common()
+        line = f"Read {len(clouds):,} shapes from {self.folders.top}. "
+        line += f"Up axis: {', '.join(f'{up} for {count:,}' for up, count in axes)}. "
+        line += f"Stray and floor points removed: {sum(cloud.removed for cloud in clouds):,}. "
+        line += f"NaN rows dropped: {sum(cloud.dropped for cloud in clouds):,}."
+        if skipped := [file for file in self.folders.files if file not in self.folders.shapes]:
+            line += f" Skipped {len(skipped):,} in no class or of an unknown format, such as {skipped[0]}."
+        return line
+
+
+def _suffix(file: str) -> str:
+    return Path(file).suffix.lower()
