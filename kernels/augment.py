@@ -12,47 +12,52 @@ import math
 import torch
 from torch import Tensor
 
-from .backend import check_clouds, jit, rows_per_chunk, tl, use_triton
+from .backend import check_clouds, jit, numpy_on_cpu, rows_per_chunk, tl, use_triton
+from .operators import operator
 
 WORD = 0xFFFFFFFF
 
 
-@torch.no_grad()
 def augment(clouds: Tensor, streams: Tensor, seed: int, scale: float = 0.2, jitter: float = 0.01) -> Tensor:
     """(B, N, C) -> (B, N, C) in fp32: one view of each cloud. Channels after xyz pass through.
 
     Cloud b is turned about y, scaled by a factor within 1 ± `scale`, and given noise of deviation `jitter`. The draws
     depend on nothing but `seed` (modulo 2^64), `streams[b]` (modulo 2^32) and the point's index.
     """
+    signed_seed = (seed + 2**63) % 2**64 - 2**63  # An operator's integers are int64.
+    return augment_operator(clouds.detach(), streams.to(clouds.device), signed_seed, float(scale), float(jitter))
+
+
+def empty_views(clouds: Tensor, streams: Tensor, seed: int, scale: float, jitter: float) -> Tensor:
     check_clouds(clouds)
     if streams.shape != clouds.shape[:1]:
         raise ValueError(f"Expected one stream for each of {len(clouds)} clouds, got shape {tuple(streams.shape)}.")
-    clouds, streams = clouds.float().contiguous(), streams.to(clouds.device, torch.int64).contiguous()
-    views = torch.empty_like(clouds)
-    if views.numel():
-        draw = augment_triton if use_triton(clouds.device) else augment_torch
-        draw(clouds, streams, views, seed % 2**64, float(scale), float(jitter))
-    return views
+    return clouds.new_empty(clouds.shape, dtype=torch.float32)
+
+
+@operator("augment", "(Tensor clouds, Tensor streams, SymInt seed, float scale, float jitter)", empty_views)
+def augment_operator(views: Tensor, clouds: Tensor, streams: Tensor, seed: int, scale: float, jitter: float) -> None:
+    draw = augment_triton if use_triton(clouds.device) else augment_torch
+    draw(clouds.float().contiguous(), streams.long().contiguous(), views, seed % 2**64, scale, jitter)
 
 
 def uniforms(seed: int, high: Tensor, low: Tensor) -> Tensor:
     """Offsets (...) in two halves -> (4, ...) in [0, 1): Philox 4x32-10 with words held in int64, as `tl.rand4x`."""
-    a, b = torch.broadcast_tensors(low, high & WORD)
-    c = d = torch.zeros_like(a)
+    a, b = map(numpy_on_cpu, torch.broadcast_tensors(low, high & WORD))
+    c = d = 0 * a
     for turn in range(10):
         key_a, key_c = (seed + turn * 0x9E3779B9) & WORD, ((seed >> 32) + turn * 0xBB67AE85) & WORD
         p, q = c * 0xCD9E8D57, a * 0xD2511F53
-        a = (p >> 32).bitwise_xor_(b).bitwise_xor_(key_a).bitwise_and_(WORD)
-        c = (q >> 32).bitwise_xor_(d).bitwise_xor_(key_c).bitwise_and_(WORD)
+        a, c = (p >> 32 ^ b ^ key_a) & WORD, (q >> 32 ^ d ^ key_c) & WORD
         b, d = p, q  # Their high halves are dropped by the next round's mask, or by the cast below.
-    words = torch.stack([word.int() for word in (a, b, c, d)])
+    words = torch.stack([torch.as_tensor(word).int() for word in (a, b, c, d)])
     return words.bitwise_xor_(words >> 31).float().mul_(4.6566127342e-10)
 
 
 def augment_torch(clouds: Tensor, streams: Tensor, views: Tensor, seed: int, scale: float, jitter: float) -> None:
     """Fills views (B, N, C). Clouds of a chunk that share a stream, as they do at test time, share the draws."""
     offsets = torch.arange(1 + clouds.shape[1], device=clouds.device)
-    rows = rows_per_chunk(4 * len(offsets), clouds.device)
+    rows = rows_per_chunk(4 * len(offsets), clouds.is_cpu)
     for chunk, ids, out in zip(clouds.split(rows), streams.split(rows), views.split(rows), strict=True):
         distinct, which = ids.unique(return_inverse=True)
         draws = uniforms(seed, distinct[:, None], offsets)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,9 +49,17 @@ def check_clouds(clouds: Tensor) -> None:
         raise ValueError(f"Expected clouds of shape (B, N, 3 or more), got {tuple(clouds.shape)}.")
 
 
-def rows_per_chunk(length: int, device: torch.device) -> int:
+def rows_per_chunk(length: int, on_cpu: bool = True) -> int:
     """How many rows of this length to work on at once: enough to hide the cost of a call, and on a CPU, in cache."""
-    return max(1, (2**18 if device.type == "cpu" else 2**24) // max(1, length))
+    return max(1, (2**18 if on_cpu else 2**24) // max(1, length))
+
+
+@contextmanager
+def numpy_settings() -> Iterator[None]:
+    """Lets distances overflow in silence, as PyTorch does, and keeps NumPy from copying short rows to a buffer."""
+    with np.errstate(all="ignore"):  # On leaving, this restores the buffer's size too.
+        np.setbufsize(256)
+        yield
 
 
 def numpy_on_cpu(tensor: Tensor) -> Any:

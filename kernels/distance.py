@@ -1,11 +1,17 @@
-"""Squared distances that are equal to the last bit in PyTorch and in Triton, and keys that rank them.
+"""Squared distances that are equal to the last bit in NumPy, PyTorch and Triton, and keys that rank them.
 
-Both sides compute (dx * dx + dy * dy) + dz * dz in fp32 and round after every operation. Then equal distances are
+All compute (dx * dx + dy * dy) + dz * dz in fp32 and round after every operation. Then equal distances are
 equal everywhere, and one rule for ties, that the lowest index wins, makes every index agree.
+
+A point's *key* is an int64 with the bits of its squared distance above its index. No two keys are equal, the smallest
+belong to the nearest points with ties going to the lowest index, and the index can be read back from the low half.
 """
 
 from __future__ import annotations
 
+from typing import Any, TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +19,9 @@ from .backend import jit, tl
 
 # A launch option. A fused multiply-add rounds once where PyTorch rounds twice, which reorders near ties.
 EXACT = {"enable_fp_fusion": False}
+INDEX = 0xFFFFFFFF  # The low half of a key.
+
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def to_planes(clouds: Tensor) -> Tensor:
@@ -20,10 +29,28 @@ def to_planes(clouds: Tensor) -> Tensor:
     return clouds[..., :3].mT.float().contiguous()
 
 
-def squared_distances(points: Tensor, centers: Tensor) -> Tensor:
-    """(3, ...) and (3, ...) of one shape -> (...). An unreduced MSE subtracts and squares in a single pass."""
-    x, y, z = torch.ops.aten.mse_loss.default(points, centers, 0).unbind()
-    return x.add_(y).add_(z)
+def squared_distances(points: Array, centers: Array) -> Array:
+    """(3, ...) and (3, ...) -> (...), broadcast."""
+    if isinstance(points, Tensor):  # An unreduced MSE subtracts and squares in a single pass.
+        squares = torch.ops.aten.mse_loss.default(*torch.broadcast_tensors(points, centers), 0)
+    else:
+        squares = points - centers
+        squares *= squares
+    total = squares[0]
+    total += squares[1]
+    total += squares[2]
+    return total
+
+
+def pack(distances: Array, index: Array) -> Array:
+    """Keys, from fp32 distances and their indices. Floats that are not negative sort as their bits do."""
+    if isinstance(distances, Tensor):
+        keys: Any = distances.view(torch.int32).long()
+    else:
+        keys = distances.view(np.int32).astype(np.int64)
+    keys <<= 32
+    keys |= index
+    return keys
 
 
 @jit

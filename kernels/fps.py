@@ -11,30 +11,44 @@ import math
 import torch
 from torch import Tensor
 
-from .backend import check_clouds, jit, numpy_on_cpu, rows_per_chunk, tl, use_triton
+from .backend import check_clouds, jit, numpy_on_cpu, numpy_settings, rows_per_chunk, tl, use_triton
 from .distance import EXACT, distance_bits, load_points, squared_distances, to_planes
+from .fps_cpu import fps_numpy
+from .operators import operator
 
 
-@torch.no_grad()
 def farthest_points(xyz: Tensor, count: int) -> Tensor:
     """(B, N, 3) -> (B, count) indices, starting at index 0. The lowest index wins a tie.
 
     Once every distinct point is picked, all gaps are zero and index 0 repeats.
     """
+    return fps_operator(xyz.detach(), count)
+
+
+def empty_picks(xyz: Tensor, count: int) -> Tensor:
     check_clouds(xyz)
-    batch, points = xyz.shape[:2]
-    if points == 0:
+    if xyz.shape[1] == 0:
         raise ValueError("Cannot pick points from an empty cloud.")
-    picks = xyz.new_zeros(batch, count, dtype=torch.int64)
-    if picks.numel():
-        (fps_triton if use_triton(xyz.device) else fps_torch)(to_planes(xyz), picks)
-    return picks
+    return xyz.new_zeros(xyz.shape[0], count, dtype=torch.int64)
+
+
+@operator("farthest_points", "(Tensor xyz, SymInt count)", empty_picks)
+def fps_operator(picks: Tensor, xyz: Tensor, count: int) -> None:
+    planes, (batch, points, _) = to_planes(xyz), xyz.shape
+    many_small_clouds = batch >= 8 and points <= 2048  # They share the cost of each call by stepping together.
+    if use_triton(xyz.device):
+        fps_triton(planes, picks)
+    elif xyz.is_cpu and not many_small_clouds:
+        with numpy_settings():
+            picks.numpy()[:] = [fps_numpy(cloud, count) for cloud in planes.numpy()]
+    else:
+        fps_torch(planes, picks)
 
 
 @torch.inference_mode()  # Lighter on each call than no_grad, which counts when steps take microseconds.
 def fps_torch(planes: Tensor, picks: Tensor) -> None:
     """Fills picks (B, count) from planes (B, 3, N), taking a chunk of clouds through all the steps together."""
-    rows = rows_per_chunk(planes.shape[2], planes.device)
+    rows = rows_per_chunk(planes.shape[2], planes.is_cpu)
     for chunk, out in zip(planes.split(rows), picks.split(rows), strict=True):
         xyz = chunk.transpose(0, 1).contiguous()
         gaps = torch.full_like(xyz[0], torch.inf)

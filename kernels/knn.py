@@ -1,100 +1,86 @@
-"""Grouping: the k nearest points of each centre.
-
-A point's *key* is an int64 with the bits of its squared distance above its index. No two keys are equal, the smallest
-belong to the nearest points with ties going to the lowest index, and the index can be read back from the low half.
-"""
+"""Grouping: the k nearest points of each centre, found by ranking the keys that `distance.py` describes."""
 
 from __future__ import annotations
 
-import itertools
-import math
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..harness.devices import slices
-from .backend import check_clouds, jit, rows_per_chunk, tl, use_triton
-from .distance import EXACT, distance_bits, load_points, squared_distances, to_planes
+from .backend import check_clouds, jit, numpy_settings, rows_per_chunk, tl, use_triton
+from .distance import EXACT, INDEX, distance_bits, load_points, pack, squared_distances, to_planes
+from .knn_cpu import group_numpy, knn_numpy
+from .operators import operator
 
 WARP = 32  # The kernel keeps one neighbour in each lane of a warp, so larger groups go to PyTorch.
 
 
-@torch.no_grad()
 def nearest(xyz: Tensor, centers: Tensor, size: int) -> Tensor:
     """(B, N, 3), (B, G, 3) -> (B, G, size) indices, nearest first. The lowest index wins a tie."""
-    check_shapes(xyz, centers, size)
-    index = xyz.new_empty(*centers.shape[:2], size, dtype=torch.int64)
-    if index.numel():
-        search = knn_triton if size <= WARP and use_triton(xyz.device) else knn_torch
-        search(to_planes(xyz), centers.float().contiguous(), index)
-    return index
+    return nearest_operator(xyz.detach(), centers.detach(), size)
 
 
-@torch.no_grad()
 def group(clouds: Tensor, centers: Tensor, size: int) -> Tensor:
     """(B, N, C), (B, G, 3) -> (B, G, size, C) in fp32: each centre's nearest points, with xyz relative to it."""
-    check_shapes(clouds, centers, size)
-    clouds, centers = clouds.float().contiguous(), centers.float().contiguous()
-    patches = clouds.new_empty(*centers.shape[:2], size, clouds.shape[2])
-    if patches.numel() and size <= WARP and use_triton(clouds.device):
-        knn_triton(to_planes(clouds), centers, patches, clouds)
-    else:
-        index = nearest(clouds, centers, size).flatten(1)[..., None].expand(-1, -1, clouds.shape[2])
-        torch.gather(clouds, 1, index, out=patches.flatten(1, 2))
-        patches[..., :3] -= centers[:, :, None]
-    return patches
+    return group_operator(clouds.detach(), centers.detach(), size)
 
 
 def check_shapes(clouds: Tensor, centers: Tensor, size: int) -> None:
     check_clouds(clouds)
-    if centers.ndim != 3 or len(centers) != len(clouds) or centers.shape[2] != 3:
+    if centers.ndim != 3 or centers.shape[0] != clouds.shape[0] or centers.shape[2] != 3:
         raise ValueError(f"Expected centres of shape ({len(clouds)}, G, 3), got {tuple(centers.shape)}.")
     if not 0 < size <= clouds.shape[1]:
         raise ValueError(f"Cannot make groups of {size} from a cloud of {clouds.shape[1]} points.")
 
 
-def smallest(bits: Tensor, index: Tensor, size: int) -> Tensor:
-    """The indices in the `size` smallest keys of each row, in order."""
-    keys = bits.long().bitwise_left_shift_(32).bitwise_or_(index)
-    if keys.is_cpu:  # NumPy selects with SIMD, in place, and several times faster than topk.
-        keys.numpy().partition(size - 1)
-        keys[..., :size].numpy().sort()
+def empty_index(xyz: Tensor, centers: Tensor, size: int) -> Tensor:
+    check_shapes(xyz, centers, size)
+    return xyz.new_empty(*centers.shape[:2], size, dtype=torch.int64)
+
+
+def empty_patches(clouds: Tensor, centers: Tensor, size: int) -> Tensor:
+    check_shapes(clouds, centers, size)
+    return clouds.new_empty(*centers.shape[:2], size, clouds.shape[2], dtype=torch.float32)
+
+
+@operator("nearest", "(Tensor xyz, Tensor centers, SymInt size)", empty_index)
+def nearest_operator(index: Tensor, xyz: Tensor, centers: Tensor, size: int) -> None:
+    planes = to_planes(xyz)
+    if size <= WARP and use_triton(xyz.device):
+        knn_triton(planes, centers.float().contiguous(), index)
+    elif xyz.is_cpu:
+        with numpy_settings():
+            for cloud, queries, out in zip(planes.numpy(), to_planes(centers).numpy(), index.numpy(), strict=True):
+                out[:] = knn_numpy(cloud, queries, size)
     else:
-        keys = keys.topk(size, largest=False).values
-    return keys[..., :size] & 0xFFFFFFFF
+        knn_torch(planes, to_planes(centers), index)
+
+
+@operator("group", "(Tensor clouds, Tensor centers, SymInt size)", empty_patches)
+def group_operator(patches: Tensor, clouds: Tensor, centers: Tensor, size: int) -> None:
+    clouds, centers = clouds.float().contiguous(), centers.float().contiguous()
+    if size <= WARP and use_triton(clouds.device):
+        knn_triton(to_planes(clouds), centers, patches, clouds)
+    elif clouds.is_cpu:
+        with numpy_settings():
+            for cloud, queries, out in zip(clouds.numpy(), centers.numpy(), patches.numpy(), strict=True):
+                group_numpy(cloud, queries, out)
+    else:
+        index = nearest_operator(clouds, centers, size).flatten(1)[..., None].expand(-1, -1, clouds.shape[2])
+        torch.gather(clouds, 1, index, out=patches.flatten(1, 2))
+        patches[..., :3] -= centers[:, :, None]
 
 
 def knn_torch(planes: Tensor, centers: Tensor, out: Tensor) -> None:
-    """Fills out (B, G, size) from planes (B, 3, N) and centers (B, G, 3).
-
-    Ranking costs far more than a minimum does. So cut the cloud into runs of consecutive points and rank the runs by
-    their nearest point. The best `size` runs hold `size` points that beat every point of any other run, so only their
-    points need ranking. Runs of sqrt(N / size) points make the two rankings equally long.
-    """
+    """Fills out (B, G, size) from planes (B, 3, N) and centers (B, 3, G), a chunk of centres at a time."""
     (batch, groups, size), points = out.shape, planes.shape[2]
-    length = math.isqrt(points // size)
-    runs = math.ceil(points / length)
-    # Each run is laid out as a column, so that the minima come from comparing whole rows.
-    columns = F.pad(planes, (0, runs * length - points), value=torch.inf).view(batch, 3, 1, runs, length)
-    columns = columns.permute(1, 0, 2, 4, 3).contiguous()  # (3, B, 1, length, runs)
-    centers = centers.permute(2, 0, 1).contiguous()[..., None, None]  # (3, B, G, 1, 1)
-
-    rows = rows_per_chunk(points, planes.device)
-    for b, g in itertools.product(slices(batch, max(1, rows // groups)), slices(groups, rows)):
-        out[b, g] = search_runs(columns[:, b], centers[:, b, g], size)
-    out.clamp_max_(points - 1)  # Only a NaN can lose to the padding.
+    planes, centers = planes.transpose(0, 1)[:, :, None], centers.transpose(0, 1)[..., None]
+    index = torch.arange(points, device=out.device)
+    rows = rows_per_chunk(batch * points, out.is_cpu)
+    for start in range(0, groups, rows):
+        keys = pack(squared_distances(planes, centers[:, :, start : start + rows]), index)
+        out[:, start : start + rows] = keys.topk(size, largest=False).values & INDEX
 
 
-def search_runs(columns: Tensor, centers: Tensor, size: int) -> Tensor:
-    bits = squared_distances(*torch.broadcast_tensors(columns, centers)).view(torch.int32)  # (B, G, length, runs)
-    length, runs = bits.shape[2:]
-    best_runs = smallest(bits.amin(2), torch.arange(runs, device=bits.device), size)[:, :, None]
-    index = best_runs * length + torch.arange(length, device=bits.device)[:, None]  # (B, G, length, size)
-    return smallest(bits.gather(3, best_runs.expand_as(index)).flatten(2), index.flatten(2), size)
-
-
-# On a GPU that still writes all B x G x N distances to memory and reads them back, several times over: 2.6 billion
+# On a GPU that writes all B x G x N distances to memory and reads them back, several times over: 2.6 billion
 # of them for 512 clouds of 10,000 points, to keep one in 300. The kernel stores none. One warp serves one centre and
 # keeps the 32 best keys so far, sorted, one in each lane. It takes the cloud 1,024 points at a time, as a 32 x 32
 # tile with a column in each lane, and looks only at each column's best point. Soon few of those beat the kept keys,

@@ -65,6 +65,8 @@ KINDS = {
     "mostly at the origin": lambda x: x * (x[..., :1] > 1),
     "far from the origin": lambda x: x + 1e4,
     "overflowing": lambda x: x * 1e19,
+    "on a line": lambda x: x * [1, 0, 0, 1, 1, 1][: x.shape[2]],
+    "dense at the core": lambda x: x**5,
     "sorted": lambda x: np.sort(x, axis=1),
     "neighbours in one column": lambda x: x + 100.0 * (np.arange(x.shape[1]) % 32 != 0)[:, None],
 }

@@ -74,12 +74,28 @@ def test_group_centres_xyz_and_keeps_colour(run, size, channels):
 
 @pytest.mark.parametrize("rows", [1, 3, 14])
 def test_chunks_change_nothing(monkeypatch, rows):
-    for module in ("augment", "fps", "knn"):
+    for module in ("augment", "fps", "fps_cpu", "knn", "knn_cpu"):
         monkeypatch.setattr(f"refine3d.kernels.{module}.rows_per_chunk", lambda *_: rows)
-    run, clouds, streams = Backend("torch"), make_clouds("snapped", 5, 203), np.array([4, 1, 4, 4, 0])
-    assert_same(run(farthest_points, clouds, 7), oracle.farthest_points(clouds, 7))
-    assert_same(run(nearest, clouds, clouds[:, :7], 8), oracle.nearest(clouds, clouds[:, :7], 8))
-    assert_allclose(run(augment, clouds, streams, 3), oracle.augment(clouds, streams, 3), atol=1e-5)
+    clouds, streams = make_clouds("snapped", 5, 603), np.array([4, 1, 4, 4, 0])
+    for run in (Backend("torch"), Backend("torch-as-on-a-gpu")):
+        assert_same(run(farthest_points, clouds, 90), oracle.farthest_points(clouds, 90))
+        assert_same(run(nearest, clouds, clouds[:, :120], 8), oracle.nearest(clouds, clouds[:, :120], 8))
+        assert_allclose(run(augment, clouds, streams, 3), oracle.augment(clouds, streams, 3), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("batch", "points", "count", "size"), [(1, 1024, 512, 32), (1, 5003, 300, 7), (2, 300, 400, 1), (9, 700, 100, 40)]
+)
+def test_the_shortcuts_of_a_cpu_change_nothing(kind, batch, points, count, size):
+    """Sizes at which points are forgotten and buckets skipped. Half of the centres lie off the cloud."""
+    run, clouds = Backend("torch"), make_clouds(kind, batch, points)
+    picks = run(farthest_points, clouds, count)
+    assert_same(picks, oracle.farthest_points(clouds, count))
+    centers = np.take_along_axis(clouds, picks[..., None], axis=1)
+    centers[:, ::2] *= 2
+    assert_same(run(nearest, clouds, centers, size), oracle.nearest(clouds, centers, size))
+    assert_same(run(group, clouds, centers, size), oracle.group(clouds, centers, size))
 
 
 @pytest.mark.parametrize(
@@ -157,10 +173,12 @@ def test_empty_requests_give_empty_results(run):
 
 @pytest.mark.parametrize("poison", [np.nan, -np.nan, np.inf])
 def test_indices_stay_inside_a_cloud_that_is_not_finite(run, poison):
-    clouds = make_clouds("random", 2, 41)
+    points, count = run.afford((701, 200), (41, 4))
+    clouds = make_clouds("random", 2, points)
     clouds[0, 5], clouds[1] = poison, poison
-    for index in (run(farthest_points, clouds, 4), run(nearest, clouds, clouds[:, 5:6], 4)):
-        assert index.min() >= 0 and index.max() < 41
+    centers = clouds[:, 5 : run.afford(205, 6)]
+    for index in (run(farthest_points, clouds, count), run(nearest, clouds, centers, 4)):
+        assert index.min() >= 0 and index.max() < points
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def examples(count):
 
 def test_fps(run):
     @examples(run.afford(100, 20))
-    @given(clouds(), st.integers(1, run.afford(80, 10)))
+    @given(clouds(), st.integers(1, run.afford(300, 10)))
     def check(xyz, count):
         assert_array_equal(run(farthest_points, xyz, count), oracle.farthest_points(xyz, count))
 
@@ -47,7 +47,7 @@ def test_group(run):
     @examples(run.afford(100, 10))
     @given(clouds(), st.integers(1, 32), st.integers(0, 2500))
     def check(xyz, size, first):
-        centers, size = np.roll(xyz, first, axis=1)[:, : run.afford(6, 1), :3], min(size, xyz.shape[1])
+        centers, size = np.roll(xyz, first, axis=1)[:, : run.afford(100, 1), :3], min(size, xyz.shape[1])
         assert_array_equal(run(group, xyz, centers, size), oracle.group(xyz, centers, size))
 
     check()
