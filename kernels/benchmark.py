@@ -1,16 +1,16 @@
-"""Times grouping and augmentation against plain PyTorch. From a checkout: `python -m refine3d.kernels.benchmark`."""
+"""Times grouping and augmentation against plain PyTorch, and against the fastest peers that are installed."""
 
 import argparse
-import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import baseline
 from .augment import augment
 from .fps import farthest_points
 from .knn import group
@@ -44,21 +44,44 @@ def parse_shape(text: str) -> Shape:
     return shape
 
 
-def grouping(clouds: Tensor, shape: Shape, oracle: ModuleType) -> Contenders:
+def grouping(clouds: Tensor, shape: Shape) -> Contenders:
     """Each contender goes from clouds to centred patches."""
     # The baseline takes the batch in as few pieces as its distance matrix allows.
     room = torch.cuda.mem_get_info(clouds.device)[0] // 2 if clouds.is_cuda else 2**30
     pieces = clouds.split(max(1, room // (4 * shape.groups * shape.points)))
     contenders: Contenders = {
-        "ours": lambda: group(clouds, oracle.take(clouds, farthest_points(clouds, shape.groups)), shape.size),
-        "baseline": lambda: [oracle.group(piece, shape.groups, shape.size) for piece in pieces],
+        "ours": lambda: group(clouds, baseline.take(clouds, farthest_points(clouds, shape.groups)), shape.size),
+        "baseline": lambda: [baseline.group(piece, shape.groups, shape.size) for piece in pieces],
     }
-    if clouds.is_cuda and importlib.util.find_spec("torch_fps"):
-        contenders["torch-fps"] = torch_fps_grouping(clouds, shape, oracle)
+    if clouds.is_cuda and installed("torch_fps"):
+        contenders["torch-fps"] = torch_fps_grouping(clouds, shape)
+    if clouds.is_cpu and installed("fpsample", "scipy"):
+        contenders["fpsample"] = fpsample_grouping(clouds, shape)
     return contenders
 
 
-def torch_fps_grouping(clouds: Tensor, shape: Shape, oracle: ModuleType) -> Callable[[], Tensor]:
+def installed(*names: str) -> bool:
+    return all(importlib.util.find_spec(name) for name in names)
+
+
+def fpsample_grouping(clouds: Tensor, shape: Shape) -> Callable[[], Tensor]:
+    """fpsample's bucket FPS and SciPy's k-d tree, with the tree height and the threads that suit the size."""
+    from fpsample import bucket_fps_kdline_sampling
+    from scipy.spatial import cKDTree
+
+    height = min(5 if shape.points > 2048 and shape.groups > 128 else 3, shape.points.bit_length() - 1)
+    workers = torch.get_num_threads() if shape.groups > 128 else 1
+
+    def patches(cloud: np.ndarray) -> np.ndarray:
+        picks = bucket_fps_kdline_sampling(cloud, min(shape.groups, shape.points), height, start_idx=0)
+        centers = cloud[np.resize(picks, shape.groups) if shape.groups > shape.points else picks]
+        _, index = cKDTree(cloud).query(centers, shape.size, workers=workers)
+        return cloud.take(index.reshape(shape.groups, shape.size), axis=0) - centers[:, None]
+
+    return lambda: torch.from_numpy(np.stack([patches(cloud) for cloud in clouds.numpy()]))
+
+
+def torch_fps_grouping(clouds: Tensor, shape: Shape) -> Callable[[], Tensor]:
     """torch-fps at its quickest: the fused kernel, with its input checks off."""
     from torch_fps import farthest_point_sampling_with_knn
 
@@ -68,14 +91,14 @@ def torch_fps_grouping(clouds: Tensor, shape: Shape, oracle: ModuleType) -> Call
         picks, index = farthest_point_sampling_with_knn(
             clouds, valid, shape.groups, shape.size, random_start=False, validate=False, assume_finite=True
         )
-        return oracle.take(clouds, index) - oracle.take(clouds, picks)[:, :, None]
+        return baseline.take(clouds, index) - baseline.take(clouds, picks)[:, :, None]
 
     return patches
 
 
-def augmentation(clouds: Tensor, oracle: ModuleType) -> Contenders:
+def augmentation(clouds: Tensor) -> Contenders:
     streams = torch.arange(len(clouds), device=clouds.device)
-    return {"ours": lambda: augment(clouds, streams, seed=0), "baseline": lambda: oracle.augment(clouds)}
+    return {"ours": lambda: augment(clouds, streams, seed=0), "baseline": lambda: baseline.augment(clouds)}
 
 
 def columns(results: dict[str, Measurement]) -> dict[str, str]:
@@ -93,16 +116,12 @@ def print_row(cells: dict[str, str], header: bool) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m refine3d.kernels.benchmark", description=__doc__)
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}.benchmark", description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--sizes", nargs="+", type=parse_shape, metavar="BATCHxPOINTS[xGROUPS[xSIZE]]")
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time spent on a row")
     parser.add_argument("--quick", action="store_true", help="one small size, timed once, to see that it runs")
     args = parser.parse_args(argv)
-    try:
-        oracle = importlib.import_module("tests.oracle")
-    except ModuleNotFoundError:
-        parser.error("the baseline is tests/oracle.py, so run this from the root of a checkout")
     shapes = args.sizes or (QUICK if args.quick else FULL_MODEL + SMALL_MODEL + UNTUNED)
     seconds = 0 if args.quick else args.seconds
 
@@ -113,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     rate = matmul_rate(args.device, seconds=seconds)
     print(f"{machine(args.device)}; fp32 matmul at {rate / 1e9:,.0f} GFLOP/s\n\nGrouping (FPS, kNN and gather)\n")
     for row, shape in enumerate(shapes):
-        results = compare(grouping(sphere(shape.batch, shape.points), shape, oracle), args.device, seconds)
+        results = compare(grouping(sphere(shape.batch, shape.points), shape), args.device, seconds)
         # FPS and kNN each need the distance from every centre to every point, at 8 operations apiece.
         share = 16 * shape.batch * shape.groups * shape.points / results["ours"].seconds / rate
         labels = {name: f"{value:,}" for name, value in shape._asdict().items()}
@@ -121,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print("\nAugmentation\n")
     for row, (batch, points) in enumerate(dict.fromkeys(shape[:2] for shape in shapes)):
-        results = compare(augmentation(sphere(batch, points), oracle), args.device, seconds / 2)
+        results = compare(augmentation(sphere(batch, points)), args.device, seconds / 2)
         print_row({"batch": f"{batch:,}", "points": f"{points:,}"} | columns(results), header=row == 0)
 
 

@@ -1,52 +1,14 @@
 """PointBERT in plain PyTorch, computed the way the research code computes it.
 
 The tests compare against it and the benchmarks time it. It reads a released checkpoint's tensors as they are,
-and shares no code with the product.
+and shares no code with the model. Its grouping and augmentation are the kernel benchmark's baseline.
 """
 
 import torch
 import torch.nn.functional as F
 
-
-def take(clouds, indices):
-    rows = torch.arange(len(clouds), device=clouds.device).view(-1, *[1] * (indices.ndim - 1))
-    return clouds[rows, indices]
-
-
-def farthest_points(xyz, count):
-    chosen = torch.zeros(len(xyz), count, dtype=torch.long, device=xyz.device)
-    distance = torch.full(xyz.shape[:2], 1e10, device=xyz.device)
-    rows = torch.arange(len(xyz), device=xyz.device)
-    farthest = torch.zeros_like(rows)
-    for step in range(count):
-        chosen[:, step] = farthest
-        distance = torch.minimum(distance, ((xyz - xyz[rows, farthest, None]) ** 2).sum(-1))
-        farthest = distance.max(-1).indices
-    return chosen
-
-
-def nearest(xyz, centers, size):
-    distance = -2 * centers @ xyz.mT
-    distance += (centers**2).sum(-1)[:, :, None]
-    distance += (xyz**2).sum(-1)[:, None, :]
-    return distance.topk(size, largest=False, sorted=False).indices
-
-
-def group(clouds, count, size):
-    with torch.autocast(clouds.device.type, enabled=False):
-        xyz = clouds[..., :3]
-        centers = take(xyz, farthest_points(xyz, count))
-        patches = take(clouds, nearest(xyz, centers, size))
-        patches[..., :3] -= centers[:, :, None]
-    return patches, centers
-
-
-def augment(clouds):
-    angle = torch.rand(len(clouds), device=clouds.device) * 2 * torch.pi
-    cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
-    turn = torch.stack([cos, zero, sin, zero, zero + 1, zero, -sin, zero, cos], -1).view(-1, 3, 3)
-    scale = torch.empty_like(angle).uniform_(0.8, 1.2)[:, None, None]
-    return clouds @ turn * scale + 0.01 * torch.randn_like(clouds)
+from refine3d.kernels.baseline import augment as augment
+from refine3d.kernels.baseline import group
 
 
 class Oracle:

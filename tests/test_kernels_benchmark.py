@@ -1,14 +1,14 @@
 """The kernels' benchmark and its measuring tools."""
 
 import time
+import tracemalloc
 
 import pytest
 import torch
 
 from refine3d.kernels import benchmark
-from refine3d.kernels.knn import nearest
+from refine3d.kernels.knn import group, nearest
 from refine3d.kernels.timing import compare, peak_memory
-from tests import oracle
 
 CPU = torch.device("cpu")
 
@@ -39,14 +39,28 @@ def test_peak_memory_counts_new_tensors_while_they_live():
 
 def test_a_cloud_can_be_its_own_centres_in_little_memory():
     cloud = torch.randn(1, 10_000, 3)
-    assert peak_memory(lambda: nearest(cloud, cloud, 16), CPU) < 20e6
+    tracemalloc.start()  # It sees NumPy's arrays.
+    nearest(cloud, cloud, 16)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 1e6 < peak < 20e6
 
 
 def test_the_benchmark_compares_like_with_like():
     clouds = torch.randn(2, 200, 3, generator=torch.Generator().manual_seed(0))
-    contenders = benchmark.grouping(clouds, benchmark.Shape(2, 200, 16, 8), oracle)
+    contenders = benchmark.grouping(clouds, benchmark.Shape(2, 200, 16, 8))
     [(patches, _)] = contenders["baseline"]()
     assert torch.equal(contenders["ours"]().sort(2).values, patches.sort(2).values)
+
+
+def test_the_cpu_peer_does_the_same_work():
+    pytest.importorskip("fpsample")
+    clouds = torch.randn(2, 200, 3, generator=torch.Generator().manual_seed(0))
+    patches = benchmark.grouping(clouds, benchmark.Shape(2, 200, 16, 8))["fpsample"]()
+    assert patches.shape == (2, 16, 8, 3)
+    for cloud, theirs in zip(clouds, patches, strict=True):  # It starts at another point, so its centres differ.
+        every_patch = group(cloud[None], cloud[None], 8)[0]
+        assert all((every_patch == patch).all((1, 2)).any() for patch in theirs)
 
 
 def test_the_benchmark_prints_a_row_for_each_size(capsys):
