@@ -1,7 +1,7 @@
-"""What every file reader returns, the size limit, and the rules that find coordinates and colours among columns."""
+"""What every reader returns, the size limit, and the rules that find coordinates and colours among columns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,17 @@ COLOR_NAMES = [("red", "green", "blue"), ("r", "g", "b"), ("diffuse_red", "diffu
 
 @dataclass(frozen=True)
 class Shape:
-    points: np.ndarray  # (N, 3) float64, as the file has them
+    points: np.ndarray  # (N, 3) float64, as the file has them; NaN in a row that is to be left out
     colors: np.ndarray | None = None  # (N, 3) in 0..1
     faces: np.ndarray | None = None  # (F, 3) indices of points
-    up: str | None = None  # the format's convention
+    up: str | None = None  # only where the file or its format says so
+
+    def __post_init__(self) -> None:
+        check_size(len(self.points))
+        if not len(self.points):
+            raise UserError("it has no points")
+        if self.faces is not None and not 0 <= self.faces.min() <= self.faces.max() < len(self.points):
+            raise UserError("a face refers to a vertex that is not in the file")
 
 
 def check_size(points: int = 0, size: int = 0) -> None:
@@ -32,6 +39,13 @@ def check_complete(found: int, promised: int, what: str = "points") -> None:
         raise UserError(f"it is truncated: it has {found:,} of the {promised:,} {what} that it declares")
 
 
+def check_units(points: np.ndarray) -> None:
+    """Longitude and latitude under a height in metres make a needle of any shape, whatever the file declares."""
+    low, high = np.nanquantile(points[:: len(points) // 10_000 + 1], [0.05, 0.95], axis=0)
+    if 0 < (high - low)[:2].max() < min(1, (high - low)[2] / 100) and np.abs(high[:2]).max() <= 360:
+        raise UserError("its x and y seem to be in degrees; reproject it to metres, as with PDAL")
+
+
 def unit_colors(rgb: np.ndarray) -> np.ndarray | None:
     """Colours in 0..1, from fractions, 8 bits or 16 bits. Scanners fill unused colour fields with zeros."""
     rgb = np.nan_to_num(np.asarray(rgb, np.float32)[:, :3], posinf=0).clip(0)
@@ -39,48 +53,58 @@ def unit_colors(rgb: np.ndarray) -> np.ndarray | None:
     return np.minimum(rgb / (1 if top < 2 else 255 if top < 256 else 65535), 1) if top else None
 
 
-def from_fields(fields: Mapping[str, np.ndarray] | np.ndarray) -> Shape:
-    """A shape from named columns: a mapping or a structured array."""
-    names = (fields.dtype.names or ()) if isinstance(fields, np.ndarray) else fields
-    columns = {name.lower(): fields[name] for name in names}
+def from_fields(fields: Any, up: str | None = None) -> Shape:
+    """A shape from named columns: a dict or a structured array."""
+    columns = {name.lower(): fields[name] for name in (fields if isinstance(fields, dict) else fields.dtype.names)}
     if not columns.keys() >= set("xyz"):
         raise UserError(f"it has no x, y and z fields, only {', '.join(columns) or 'none'}")
     points = np.stack([columns[axis] for axis in "xyz"], axis=1, dtype=np.float64)
     for channels in COLOR_NAMES:
         if columns.keys() >= set(channels):
-            return Shape(points, unit_colors(np.stack([columns[name] for name in channels], axis=1)))
-    return Shape(points)
+            return Shape(points, unit_colors(np.stack([columns[name] for name in channels], axis=1)), up=up)
+    return Shape(points, up=up)
 
 
 def from_columns(table: np.ndarray, color_columns: tuple[int, ...] = (3, 4, 6)) -> Shape:
     """A shape from unnamed columns: a row number perhaps, then xyz, then the first three that look like a colour."""
     table = np.array(table, np.float64)
-    if _starts_with_index(table):
-        table = table[:, 1:]
+    sample = table[np.isfinite(table[:, :3]).all(axis=1)][:: len(table) // 100_000 + 1]
+    if table.shape[1] > 3 and len(sample) > 8:
+        if _starts_with_index(table[np.isfinite(table[:, :4]).all(axis=1), :4]):
+            table, sample = table[:, 1:], sample[:, 1:]
+        elif _starts_with_label_or_time(sample):
+            raise UserError("its first column may be x or a label, id or time; name the columns, or keep only x, y, z")
     for start in color_columns:
-        if table.shape[1] >= start + 3 and _is_color(table[:, start : start + 3]):
+        rgb = sample[:, start : start + 3]
+        if rgb.shape[1] == 3 and _are_levels(rgb) and not _are_normals(rgb):
             return Shape(table[:, :3], unit_colors(table[:, start : start + 3]))
     return Shape(table[:, :3])
 
 
 def _starts_with_index(table: np.ndarray) -> bool:
     """Whether the first column numbers the rows. Whole numbers alone do not show it: x may be in millimetres."""
-    first = table[:, 0]
-    if table.shape[1] < 4 or len(first) < 2 or (first != np.rint(first)).any():
+    if len(table) < 2 or (table[:, 0] % 1).any():
         return False
-    steps = np.diff(np.sort(first))
-    unlike_the_rest = (table[:, 1:4] % 1 > 0).any(axis=0).all()
-    if unlike_the_rest and steps.min() == 0:
-        raise UserError("its first column, of whole numbers, may be x or a label; name the columns or remove the label")
-    return bool(unlike_the_rest or steps.min() == np.median(steps) == 1)
+    steps = np.diff(np.sort(table[:, 0]))
+    return bool(steps.min() > 0 and (np.median(steps) == 1 or (table[:, 1:] % 1).any(axis=0).all()))
 
 
-def _is_color(values: np.ndarray) -> bool:
-    """Bytes or fractions, but not normals, which have unit length."""
-    values = values[:: len(values) // 100_000 + 1]
-    values = values[np.isfinite(values).all(axis=1)]
-    if not values.size or values.min() < 0 or values.max() > 255:
-        return False
-    if values.max() > 1:
-        return bool((values == np.rint(values)).all())
-    return not np.allclose(np.linalg.norm(values, axis=1), 1, atol=0.01)
+def _starts_with_label_or_time(table: np.ndarray) -> bool:
+    """A label is whole, or repeats, where the next three do not. A time rises, but so does x in a sorted cloud."""
+    whole = ~(table[:, :4] % 1 > 0).any(axis=0)
+    distinct = [len(np.unique(column)) for column in table.T[:4]]
+    label = whole[0] and (not whole[1:].any() or 4 * distinct[0] < min(distinct[1:]))
+    steps = np.diff(table[:, 0])
+    ends_after_z = _are_levels(table[:, 3]) or _are_normals(table[:, 3:6])
+    time = steps.min() >= 0 and (steps.max() < 4 * steps.min() or not ends_after_z)
+    return bool(label or time or table[:, 0].min() > 1e9 > table[:, 1].max() * 100)  # or seconds since 1970
+
+
+def _are_levels(values: np.ndarray) -> bool:
+    """Bytes or fractions, as colours and intensities are."""
+    values = values[np.isfinite(values)]
+    return bool(values.size and values.min() >= 0 and values.max() <= (1 if (values % 1).any() else 255))
+
+
+def _are_normals(values: np.ndarray) -> bool:
+    return not (np.abs(np.linalg.norm(values, axis=1) - 1) > 0.01).any()
