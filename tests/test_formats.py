@@ -1,24 +1,27 @@
 """Every format gives back what was written to it, and a bad file gives one message that names it and the cause."""
 
+import base64
 import csv
 import io
 import json
 import pickle
 import struct
-import zipfile
+import tempfile
+from pathlib import Path
 
 import h5py
 import laspy
 import numpy as np
 import pandas as pd
+import pye57
 import pypcd4
 import pytest
 import trimesh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refine3d.harness.clouds import shapes
-from refine3d.harness.clouds.formats import SUFFIXES, read
+from refine3d.harness.clouds import shapes, worker
+from refine3d.harness.clouds.formats import SUFFIXES, from_array, read
 from refine3d.harness.clouds.sampling import load_cloud
 from refine3d.harness.errors import UserError
 
@@ -28,6 +31,8 @@ RGB = RANDOM.integers(0, 256, (60, 3))
 NORMALS = np.abs(XYZ) / np.linalg.norm(XYZ, axis=1, keepdims=True)
 UTM = XYZ + np.array([665187.001, 5648349.002, 241.003])
 BOX = trimesh.creation.box([1, 2, 3])
+CORNERS = BOX.triangles.reshape(-1, 3)
+MILLIMETRES = (XYZ * 8).astype(int)
 
 
 def rows(*columns, delimiter=" "):
@@ -91,6 +96,87 @@ def glb(edit):
     return struct.pack("<4sIII4s", b"glTF", 2, 20 + len(text) + len(data) - end, len(text), b"JSON") + text + data[end:]
 
 
+def gltf(points, uri=None, mode=4, sparse=False, **changes):
+    """Unindexed points, which are zeros but for a sparse accessor if there is one."""
+    data = kitti(points) + np.arange(len(points), dtype="<u4").tobytes()
+    middle = 12 * len(points)
+    views = [{"buffer": 0, "byteLength": middle}, {"buffer": 0, "byteOffset": middle, "byteLength": middle // 3}]
+    accessor = {"componentType": 5126, "count": len(points), "type": "VEC3"}
+    moved = {"count": len(points), "indices": {"bufferView": 1, "componentType": 5125}, "values": {"bufferView": 0}}
+    uri = uri or "data:application/octet-stream;base64," + base64.b64encode(data).decode()
+    header = {
+        "asset": {"version": "2.0"},
+        "scene": 0,
+        "scenes": [{"nodes": [0]}],
+        "nodes": [{"mesh": 0}],
+        "meshes": [{"primitives": [{"attributes": {"POSITION": 0}, "mode": mode}]}],
+        "accessors": [accessor | ({"sparse": moved} if sparse else {"bufferView": 0})],
+        "bufferViews": views,
+        "buffers": [{"byteLength": len(data), "uri": uri}],
+    }
+    return json.dumps(header | changes)
+
+
+def collada(points, up="Y_UP", primitive="triangles"):
+    return f"""<?xml version="1.0"?><COLLADA version="1.4.1"><asset><up_axis>{up}</up_axis></asset>
+    <library_geometries><geometry id="g"><mesh>
+    <source id="s"><float_array id="a" count="{points.size}">{rows(points)}</float_array>
+    <technique_common><accessor source="#a" count="{len(points)}" stride="3">
+    <param name="X" type="float"/><param name="Y" type="float"/><param name="Z" type="float"/>
+    </accessor></technique_common></source>
+    <vertices id="v"><input semantic="POSITION" source="#s"/></vertices>
+    <{primitive} count="{len(points) // (2 if primitive == "lines" else 3)}">
+    <input semantic="VERTEX" source="#v" offset="0"/><p>{rows(range(len(points)))}</p></{primitive}>
+    </mesh></geometry></library_geometries>
+    <library_visual_scenes><visual_scene id="w"><node><instance_geometry url="#g"/></node></visual_scene>
+    </library_visual_scenes><scene><instance_visual_scene url="#w"/></scene></COLLADA>"""
+
+
+def fbx(mesh):
+    corners = np.column_stack([mesh.faces[:, :2], ~mesh.faces[:, 2]])  # a negative index ends a polygon
+    return f"""FBXHeaderExtension: {{\nFBXVersion: 7400\n}}\nObjects: {{
+    Geometry: 1, "Geometry::box", "Mesh" {{
+    Vertices: *{mesh.vertices.size} {{\na: {rows([mesh.vertices.ravel()], delimiter=",")}}}
+    PolygonVertexIndex: *{corners.size} {{\na: {rows([corners.ravel()], delimiter=",")}}}\n}}
+    Model: 2, "Model::box", "Mesh" {{\nVersion: 232\n}}\n}}
+    Connections: {{\nC: "OO",2,0\nC: "OO",1,2\n}}\n"""
+
+
+def e57(*scans):
+    with tempfile.TemporaryDirectory() as folder:
+        with pye57.E57(path := f"{folder}/scan.e57", "w") as file:
+            for fields, pose in scans:
+                file.write_scan_raw(fields, **pose)
+        return Path(path).read_bytes()
+
+
+def scan(points, **fields):
+    return {f"cartesian{axis}": column.copy() for axis, column in zip("XYZ", points.T, strict=True)} | fields
+
+
+def float_ply(**columns):
+    header = "ply\nformat binary_little_endian 1.0\nelement vertex 60\n"
+    header += "".join(f"property float {name}\n" for name in columns)
+    return f"{header}end_header\n".encode() + kitti(*columns.values())
+
+
+def listed_ply(layout, points=XYZ):
+    """Lists of unequal length, two of them padding with one name, before and among the wanted properties."""
+    kinds = ["list uchar int views", "double x", "double y", "double z", "list uint uchar _", "uchar red"]
+    kinds += ["uchar green", "uchar blue", "list uint uchar _"]
+    header = f"ply\nformat {layout} 1.0\nelement vertex 60\n" + "".join(f"property {kind}\n" for kind in kinds)
+    body = b""
+    for i, (xyz, rgb) in enumerate(zip(points, RGB, strict=True)):
+        row = [i % 4, *range(i % 4), *xyz, 1, 0, *rgb, 2, 0, 0]
+        order = ">" if "big" in layout else "<"
+        body += rows([row]).encode() if layout == "ascii" else struct.pack(f"{order}B{i % 4}i3dIB3BI2B", *row)
+    return f"{header}end_header\n".encode() + body
+
+
+def named(names, delimiter=","):
+    return "".join(f"{name}{delimiter}{rows([xyz], delimiter=delimiter)}" for name, xyz in zip(names, XYZ, strict=True))
+
+
 def area(shape):
     return trimesh.Trimesh(shape.points, shape.faces, process=False).area
 
@@ -106,12 +192,25 @@ def load(tmp_path_factory):
     return load
 
 
+@pytest.fixture
+def in_process(monkeypatch):
+    """Runs the readers here, where a test's patches apply."""
+    monkeypatch.setattr(worker, "call", lambda function, *arguments: function(*arguments))
+
+
 CLEAN, COMMAS = rows(XYZ), rows(XYZ, delimiter=",")
 COLOURED = {
     "text.ply": ply("ascii"),
     "crlf.ply": ply("ascii").replace(b"\n", b" \r\n"),
     "little.ply": ply("binary_little_endian"),
     "big.PLY": ply("binary_big_endian"),
+    "lists.ply": listed_ply("binary_little_endian"),
+    "big lists.ply": listed_ply("binary_big_endian"),
+    "text lists.ply": listed_ply("ascii"),
+    "coloured.e57": e57((scan(XYZ, colorRed=RGB[:, 0], colorGreen=RGB[:, 1], colorBlue=RGB[:, 2]), {})),
+    "open3d.xyzrgb": rows(XYZ, RGB / 255),
+    "markers.glb": trimesh.Scene([trimesh.PointCloud(XYZ, RGB), *[BOX] * 9]).export(file_type="glb"),
+    "depth.npz": saved(np.savez, points=XYZ.reshape(6, 10, 3), colors=RGB.reshape(6, 10, 3)),
     "text.pcd": pcd("ascii"),
     "binary.pcd": pcd("binary"),
     "packed.pcd": pcd("binary_compressed"),
@@ -140,6 +239,16 @@ PLAIN = {
     "only.npz": saved(np.savez, XYZ, label=3),
     "axes.hdf5": hdf5(x=XYZ[:, 0], y=XYZ[:, 1], z=XYZ[:, 2]),
     "points.off": "OFF\n60 0 0\n" + CLEAN,
+    "points.gltf": gltf(XYZ, mode=0),
+    "depth.npy": saved(np.save, np.column_stack([XYZ, RGB[:, 0]]).reshape(6, 10, 4)),
+    "padded.pcd": b"FIELDS x y z _ _ i\nSIZE 4 4 4 1 1 4\nTYPE F F F U U F\nCOUNT 1 1 1 4 0 1\nWIDTH 60\nPOINTS 60\n"
+    + b"DATA binary\n"
+    + kitti(XYZ, RGB[:, :2]),
+    "open3d.xyzn": rows(XYZ, NORMALS / 2),
+    "hashes.csv": "name,x,y,z\n# a comment\n" + named(f"#{i}" if i % 2 else f"P{i}" for i in range(60)),
+    "only hashes.txt": "# a comment\n" + named((f"#{i}" for i in range(60)), " "),
+    "hashes among numbers.csv": "#,x,y,z\n" + named(f"# {i}" if i % 9 == 0 else i for i in range(60)),
+    "hashes last.csv": pd.DataFrame(XYZ, columns=list("xyz")).assign(tag="#a, b").to_csv(index=False),
     "clean.xyz": CLEAN,
     "no last newline.xyz": CLEAN.strip(),
     "normals.txt": rows(XYZ, NORMALS, delimiter=","),
@@ -168,6 +277,15 @@ MESHES["text mesh.ply"] = BOX.export(file_type="ply", encoding="ascii")
 MESHES["solid header.stl"] = b"solid" + MESHES["box.stl"][5:] + bytes(2)
 MESHES["glued.off"] = MESHES["box.off"].replace("OFF\n", "OFF")
 MESHES["bom.obj"] = "\ufeff" + MESHES["box.obj"].partition("\n")[2].replace(" ", "\t").replace("\n", "\r\n ")
+MESHES["no ending.stl"] = MESHES["text.stl"].partition("endsolid")[0]
+MESHES["loose ending.stl"] = MESHES["text.stl"].upper().replace("ENDSOLID", "END SOLID") + "\n" * 2000
+MESHES["edges.obj"] = MESHES["box.obj"] + "l 1 2\np 3\nf 1 2\n"
+MESHES["box.gltf"] = gltf(CORNERS)
+MESHES["sparse.gltf"] = gltf(CORNERS, sparse=True)
+MESHES["marked.glb"] = trimesh.Scene([BOX, trimesh.PointCloud(XYZ[:12])]).export(file_type="glb")
+MESHES["box.dae"] = collada(CORNERS)
+MESHES["z up.dae"] = collada(CORNERS[:, [0, 2, 1]] * [1, -1, 1], "Z_UP")
+MESHES["box.fbx"] = fbx(BOX)
 FILES = COLOURED | PLAIN | MESHES
 
 
@@ -180,6 +298,28 @@ def test_public_files_have_the_manifests_counts(shared):
         assert load_cloud(path, 1024).source_points == int(entry["vertices_or_points"]), path
         faces, expected = read(path).faces, int(entry["faces"] or 0) * (2 if "quad" in entry["quirk"] else 1)
         assert (0 if faces is None else len(faces)) == expected, path
+
+
+def test_known_faults_give_the_true_shape_or_an_allowed_refusal(shared):
+    with (shared / "faults/manifest.tsv").open() as file:
+        entries = [entry for entry in csv.DictReader(file, delimiter="\t") if entry["file"] != "depth_zeros.ply"]
+    assert entries
+    for entry in entries:
+        try:
+            shape = read(shared / "faults" / entry["file"])
+        except UserError as error:
+            assert "refuse" in entry["right result"], error
+            assert "damaged" not in str(error) and "crashed" not in str(error)
+            continue
+        truth = shapes.Shape(**np.load(shared / "faults" / entry["shape"]))
+        assert (shape.up or "y") == entry["up"], entry
+        if truth.faces is not None:
+            assert area(shape) == pytest.approx(area(truth), rel=1e-5), entry
+            continue
+        points = shape.points[np.isfinite(shape.points).all(axis=1)]
+        points = points[:, [0, 2, 1]] * [1, 1, -1] if shape.up == "z" else points
+        found, expected = (np.sort((xyz - xyz.mean(0)) / xyz.std(0).max(), 0) for xyz in (points, truth.points))
+        np.testing.assert_allclose(found, expected, atol=0.02, err_msg=entry["file"])
 
 
 def test_every_suffix_is_tested():
@@ -198,6 +338,9 @@ def test_points_and_colours_come_back(load, name):
 
 
 MAPS = {"map.ply": ply("ascii", UTM).replace(b"double", b"float"), "map.laz": las(True, UTM), "map.xyz": rows(UTM)}
+MAPS["lists.ply"] = listed_ply("binary_little_endian", UTM)
+MAPS["map.gltf"] = gltf(XYZ, mode=0, nodes=[{"mesh": 0, "translation": (UTM - XYZ)[0].tolist()}])
+MAPS["map.e57"] = e57((scan(XYZ), {"translation": (UTM - XYZ)[0]}))
 
 
 @pytest.mark.parametrize("name", MAPS)
@@ -210,6 +353,67 @@ def test_whole_millimetres_are_not_taken_for_row_numbers(load):
     np.testing.assert_array_equal(load("mm.xyz", rows(range(60), XYZ * 8)).points, XYZ * 8)
 
 
+@pytest.mark.parametrize("options", [{}, {"index": False}, {"sep": "\t"}, {"sep": " "}, {"index_label": "id"}])
+def test_the_headings_of_pandas_are_not_a_point(load, options):
+    np.testing.assert_array_equal(load("mm.csv", pd.DataFrame(MILLIMETRES).to_csv(**options)).points, MILLIMETRES)
+
+
+def test_the_index_of_pandas_is_not_x_whatever_it_holds(load):
+    content = pd.DataFrame(MILLIMETRES, index=RGB[:, 0]).to_csv()
+    np.testing.assert_array_equal(load("mm.csv", content).points, MILLIMETRES)
+
+
+@pytest.mark.parametrize("extra", [RGB, RGB[:, 0] / 255, NORMALS])
+def test_a_cloud_sorted_by_x_is_not_taken_for_times(load, extra):
+    points = XYZ[XYZ[:, 0].argsort()]
+    np.testing.assert_array_equal(load("sorted.xyz", rows(points, extra)).points, points)
+
+
+def test_three_decimals_everywhere_are_not_taken_for_digit_groups(load):
+    points = np.abs(XYZ) + 1
+    content = pd.DataFrame(points).to_csv(sep=";", decimal=",", float_format="%.3f", header=False)
+    np.testing.assert_array_equal(load("local.csv", content).points, points)
+
+
+@pytest.mark.parametrize("line", ["1.5 2.5\n", "#1.5 2.5 3.5 1 2 3\n", "#N/A #N/A #N/A 1 2 3\n"])
+@pytest.mark.parametrize("place", [0, 30])
+def test_an_unreadable_row_is_counted(load, line, place):
+    content = rows(XYZ[:place], RGB[:place]) + line + rows(XYZ[place:], RGB[place:])
+    points = load("stray.xyz", content).points
+    assert np.isnan(points[place]).any()
+    np.testing.assert_array_equal(np.delete(points, place, axis=0), XYZ)
+
+
+def test_invisible_splats_are_counted_and_the_rest_have_colours(load):
+    weights = {f"f_dc_{i}": (RGB[:, i] / 255 - 0.5) / 0.28209479 for i in range(3)}
+    opacity = np.where(np.arange(60) < 10, -6, -1)
+    shape = load("splats.ply", float_ply(x=XYZ[:, 0], y=XYZ[:, 1], z=XYZ[:, 2], opacity=opacity, **weights))
+    assert np.isnan(shape.points[:10]).all()
+    np.testing.assert_array_equal(shape.points[10:], XYZ[10:])
+    np.testing.assert_allclose(shape.colors, RGB / 255, atol=1e-6)
+
+
+def test_the_scans_of_an_e57_are_posed_and_their_invalid_points_counted(load):
+    first = scan(XYZ, cartesianInvalidState=np.repeat([0, 2], [50, 10])), {}
+    second = scan(XYZ), {"rotation": np.array([0.0, 0, 0, 1]), "translation": np.array([5.0, 0, 0])}
+    expected = np.vstack([XYZ[:50], XYZ * [-1, -1, 1] + [5, 0, 0], np.full((10, 3), np.nan)])
+    np.testing.assert_allclose(load("two.e57", e57(first, second)).points, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_up_is_set_only_where_the_file_says_so(load, name):
+    z_up = name.endswith(("las", "laz", "e57", "kitti.bin", "pcd.bin", "survey.csv"))
+    y_up = name.endswith(("glb", "gltf", "dae", "scanobjectnn.bin"))
+    assert load(name, FILES[name]).up == ("z" if z_up else "y" if y_up else None)
+
+
+def test_an_array_in_memory_follows_the_rules_of_a_file():
+    np.testing.assert_array_equal(from_array(XYZ.T.astype(np.float32)).points, XYZ)
+    np.testing.assert_allclose(from_array(np.hstack([XYZ, RGB])).colors, RGB / 255, atol=1e-6)
+    with pytest.raises(UserError, match="many clouds"):
+        from_array(RANDOM.normal(size=(400, 1024, 3)))
+
+
 @pytest.mark.parametrize("hole", ["nan,nan,nan,9,9,9\n", ",,,9,9,9\n", "n/a,1,2,9,9,9\n"])
 def test_rows_with_holes_stay_as_nan_even_at_the_top(load, hole):
     points = load("holes.csv", hole * 40 + rows(XYZ, RGB, delimiter=",")).points
@@ -220,7 +424,7 @@ def test_rows_with_holes_stay_as_nan_even_at_the_top(load, hole):
 @pytest.mark.parametrize("name", MESHES)
 def test_a_mesh_comes_back(load, name):
     shape = load(name, MESHES[name])
-    np.testing.assert_allclose(shape.points[shape.faces], BOX.triangles)
+    np.testing.assert_allclose(shape.points[shape.faces], BOX.triangles, atol=1e-6)
     assert shape.colors is None
 
 
@@ -241,6 +445,46 @@ def test_mixed_polygons_become_triangles(load, name):
     assert (len(shape.points), area(shape)) == (5, 2 + 4 + 5)
 
 
+OUTLINES = {  # corners and area
+    "square": ([[0, 0], [1, 0], [1, 1], [0, 1]], 1),
+    "dart": ([[0, 0], [1, 3], [2, 0], [1, 9]], 6),
+    "U": ([[0, 0], [3, 0], [3, 2], [2, 2], [2, 1], [1, 1], [1, 2], [0, 2]], 5),
+    "frame": ([[0, 0], [3, 0], [3, 3], [0, 3], [0, 0], [1, 1], [1, 2], [2, 2], [2, 1], [1, 1]], 8),
+}
+
+
+@pytest.mark.parametrize("suffix", ["obj", "off", "ply"])
+@pytest.mark.parametrize(("scale", "origin"), [(1, 0), (0.001, 0), (0.1, UTM[0])])
+@pytest.mark.parametrize("name", OUTLINES)
+def test_polygons_keep_their_area_from_any_corner_at_any_size_and_place(load, name, scale, origin, suffix):
+    outline, expected = OUTLINES[name]
+    points = np.insert(outline, 1, 0, axis=1) * scale + origin
+    size = len(points)
+    polygons = np.array([np.roll(range(size), turn) for turn in range(size)])
+    content = {
+        "obj": "".join([f"v {rows([point])}" for point in points] + [f"f {rows([p + 1])}" for p in polygons]),
+        "off": f"OFF\n{size} {size} 0\n" + rows(points) + rows([size] * size, polygons),
+        "ply": ply("binary_little_endian", points, polygons),
+    }
+    assert area(load(f"polygons.{suffix}", content[suffix])) == pytest.approx(size * expected * scale**2)
+
+
+def test_a_fan_becomes_triangles(load):
+    assert area(load("fan.gltf", gltf(HOUSE, mode=6))) == 5
+
+
+@pytest.mark.parametrize(("sparse", "uri"), [(False, "my%20box.bin"), (True, "my box.bin")])
+def test_a_gltf_may_name_a_file_in_its_folder_and_no_other(tmp_path, sparse, uri):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "my box.bin").write_bytes(kitti(CORNERS) + np.arange(36, dtype="<u4").tobytes())
+    (tmp_path / "box.gltf").write_text(gltf(CORNERS, uri, sparse=sparse))
+    assert area(read(tmp_path / "box.gltf")) == BOX.area
+    for outside in "../my box.bin", "%2E%2E/my box.bin", str(tmp_path / "my box.bin"):
+        (tmp_path / "inner/box.gltf").write_text(gltf(CORNERS, outside, sparse=sparse))
+        with pytest.raises(UserError, match="not in its folder"):
+            read(tmp_path / "inner/box.gltf")
+
+
 def test_a_scenes_nested_transforms_and_instances_are_applied(load):
     nodes = [{"scale": [2, 2, 2], "children": [1, 2]}, {"mesh": 0}, {"mesh": 0, "translation": [5, 0, 0]}]
     shape = load("scene.glb", glb(lambda header: header.update(nodes=nodes, scenes=[{"nodes": [0]}])))
@@ -248,7 +492,7 @@ def test_a_scenes_nested_transforms_and_instances_are_applied(load):
     assert (shape.points[:, 0].min(), shape.points[:, 0].max(), shape.up) == (-1, 11, "y")
 
 
-def test_materials_and_textures_are_not_opened(load, monkeypatch):
+def test_materials_and_textures_are_not_opened(load, monkeypatch, in_process):
     opened = []
     monkeypatch.setattr(trimesh.resolvers.FilePathResolver, "get", lambda _, name: opened.append(name))
     textured = {"images": [{"uri": "skin.png"}], "textures": [{"source": 0}], "materials": [{}]}
@@ -269,18 +513,29 @@ def test_no_pickle_is_run(load, tmp_path, save, name):
     assert not (tmp_path / "ran").exists()
 
 
-def huge_npz():
-    header = saved(np.lib.format.write_array_header_1_0, {"descr": "<f4", "fortran_order": False, "shape": (10**9, 3)})
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr("points.npy", header)
-    return buffer.getvalue()
+def early_laz():
+    data = bytearray(las(True))
+    data[data.index(b"laszip encoded") + 52] = 1  # the kind of compressor
+    return bytes(data)
 
 
+def degrees():
+    data = laspy.create(point_format=0)
+    data.header.scales = [1e-7, 1e-7, 0.01]
+    data.x, data.y, data.z = (XYZ * [1e-5, 1e-5, 1] + [10, 45, 0]).T
+    return saved(data.write)
+
+
+def grouped(mark, delimiter):
+    return pd.DataFrame(MILLIMETRES).map(lambda value: f"{value:,}".replace(",", mark)).to_csv(sep=delimiter)
+
+
+AHEAD = np.abs(XYZ) / 100 + [10, 5, 0]
 BAD = {
     "empty.ply": (b"", "empty"),
-    "model.fbx": (b"1", "unknown format"),
+    "model.step": (b"1", "unknown format"),
     "page.ply": ("<html>\nNot found\n</html>\n", "no end_header"),
-    "page.obj": ("<html>\nNot found\n</html>\n", "no vertices"),
+    "page.obj": ("<html>\nNot found\n</html>\n", "no points"),
     "header.csv": ("x,y,z\n", "rows of three"),
     "utf16.csv": (COMMAS.encode("utf-16"), "UTF-16"),
     "word.xyz": (CLEAN + "1 oops 3\n", "'oops' in column 2"),
@@ -292,14 +547,41 @@ BAD = {
     "unnamed.csv": ("time,a,b,c\n" + rows(NORMALS[:, 0], XYZ, delimiter=","), "which columns are x, y and z"),
     "flat.csv": ("x,y,intensity\n" + COMMAS, "which columns are x, y and z"),
     "label.xyz": (rows(RGB[:, 0] % 3, XYZ), "may be x or a label"),
+    "whole label.csv": (rows(RGB[:, 0] % 3, MILLIMETRES, delimiter=","), "may be x or a label"),
+    "label.npy": (saved(np.save, np.column_stack([RGB[:, 0] % 3, XYZ])), "may be x or a label"),
+    "whole ids.xyz": (rows(range(0, 180, 3), MILLIMETRES), "may be x or a label"),
+    "times.xyz": (rows(np.sort(NORMALS[:, 0]), XYZ), "may be x or a label, id or time"),
+    "even times.xyz": (rows(np.arange(60) / 10, NORMALS), "may be x or a label, id or time"),
+    "clock.xyz": (rows(1.7e9 + NORMALS[:, 0], XYZ), "may be x or a label, id or time"),
+    "no z.csv": (pd.DataFrame(XYZ * [1, 1, np.nan]).to_csv(), "fewer than three columns"),
+    "comma groups.csv": (grouped(",", ","), "digit groups"),
+    "point groups.csv": (grouped(".", ";"), "digit groups"),
+    "commas twice without names.csv": (rows(AHEAD, delimiter=",").replace(".", ","), "cut in two"),
+    "degrees.las": (degrees(), "degrees"),
+    "degrees.xyz": (rows(XYZ * [1e-5, 1e-5, 1] + [10, 45, 0]), "degrees"),
+    "early.laz": (early_laz(), "not supported"),
+    "packed.ply": (float_ply(packed_position=XYZ[:, 0]), "packed Gaussian splats, which are not supported"),
+    "dict.npy": (saved(np.save, {"xyz": XYZ}), "pickled objects are not supported"),
+    "dict.npz": (saved(np.savez, {"xyz": XYZ}), "pickled objects are not supported"),
+    "photo.npy": (saved(np.save, RGB.astype(np.uint8).reshape(6, 10, 3)), "a picture"),
+    "lines.dae": (collada(CORNERS, primitive="lines"), "lines and loose points"),
+    "map.dae": (collada(CORNERS + UTM[0]), "too far from the origin"),
+    "page.e57": ("<html>Not found</html>" * 100, "not a .e57 file"),
+    "positive three.bin": (kitti(AHEAD), "not rows of 4"),
+    "five.bin": (kitti(AHEAD, NORMALS[:, :2]), "not rows of 4"),
+    "eight.bin": (kitti(AHEAD, NORMALS[:, 0], RGB, RGB[:, 0] % 3), "not rows of 4"),
+    "doubles.bin": (AHEAD.tobytes(), "not rows of 4"),
     "three.bin": (kitti(XYZ), "not rows of 4"),
     "batch.h5": (hdf5(data=np.ones((5, 60, 3)), label=np.ones((5, 1))), "many clouds"),
     "two.npz": (saved(np.savez, chair=XYZ, table=XYZ), r"chair \(60, 3\), table \(60, 3\)"),
     "embeddings.npy": (saved(np.save, np.ones((40, 512))), "not N rows of x, y, z"),
     "linked.h5": (hdf5(points={"shape": (9, 3), "dtype": "f4", "external": "other.raw"}), "another file"),
-    "linked.glb": (glb(lambda header: header["buffers"][0].update(uri="other.bin")), "another file"),
+    "linked.glb": (
+        glb(lambda header: header["buffers"][0].update(uri="other.bin")),
+        "other.bin, which is not in its folder",
+    ),
     "draco.glb": (glb(lambda header: header.update(extensionsUsed=["KHR_draco_mesh_compression"])), "draco"),
-    "short.obj": ("v 1 2\n" + MESHES["box.obj"], "'v 1 2' has fewer than three"),
+    "short.obj": ("v 1 2\n" + MESHES["box.obj"], "row 1 with 2 columns"),
     "records.las": (las(False)[:100] + struct.pack("<I", 10**6) + las(False)[104:], "truncated"),
     "stray.obj": (MESHES["box.obj"] + "f 1 2 99\n", "vertex that is not in the file"),
     "stray.ply": (ply("ascii", HOUSE, [[0, 1, 9]]), "vertex that is not in the file"),
@@ -307,7 +589,7 @@ BAD = {
     "huge.pcd": (pcd("binary_compressed").replace(b"POINTS 60", b"POINTS 10000001"), "limit"),
     "huge.laz": (las(True)[:107] + struct.pack("<I", 10**9) + las(True)[111:], "limit"),
     "huge.off": ("OFF\n10000001 0 0\n", "limit"),
-    "huge.npz": (huge_npz(), "limit"),
+    "huge.npz": (saved(np.savez_compressed, np.zeros((10_000_001, 3), np.int8)), "limit"),
     "huge.h5": (hdf5(points={"shape": (10**9, 3), "dtype": "f4", "compression": "gzip"}), "limit"),
     "huge.glb": (glb(lambda header: header["accessors"].append({"count": 10**9})), "limit"),
 }
@@ -329,13 +611,14 @@ def test_a_missing_file_and_a_folder_are_named(tmp_path):
 
 @pytest.mark.parametrize("limit", ["MAX_POINTS", "MAX_BYTES"])
 @pytest.mark.parametrize("name", ["clean.xyz", "kitti.bin", "six.npy", "points.obj", "box.stl"])
-def test_the_limits_hold_without_a_header(load, monkeypatch, limit, name):
+def test_the_limits_hold_without_a_header(load, monkeypatch, in_process, limit, name):
     monkeypatch.setattr(shapes, limit, 30)
     with pytest.raises(UserError, match="over the limit"):
         load(name, FILES[name])
 
 
-COUNTED = [name for name in FILES if not name.endswith(("xyz", "txt", "csv", "tsv", "obj", "bin"))]
+UNCOUNTED = ("xyz", "xyzn", "xyzrgb", "txt", "csv", "tsv", "obj", "bin", "text.stl", "ending.stl", "fbx")
+COUNTED = [name for name in FILES if not name.endswith(UNCOUNTED)]
 
 
 @pytest.mark.parametrize("name", COUNTED)
@@ -345,6 +628,12 @@ def test_a_truncated_file_is_refused_wherever_it_was_cut(load, name):
     for cut in [*np.linspace(len(content) // 8, len(content) - 12, 12, dtype=int), whole_lines]:
         with pytest.raises(UserError, match=name):
             load(name, content[:cut])
+
+
+@pytest.mark.parametrize("word", ["normal", "outer", "vertex", "endloop"])
+def test_a_text_stl_cut_within_a_facet_is_refused(load, word):
+    with pytest.raises(UserError, match="truncated"):
+        load("cut.stl", MESHES["text.stl"].rpartition(word)[0])
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
