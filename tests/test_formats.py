@@ -249,6 +249,7 @@ PLAIN = {
     "only hashes.txt": "# a comment\n" + named((f"#{i}" for i in range(60)), " "),
     "hashes among numbers.csv": "#,x,y,z\n" + named(f"# {i}" if i % 9 == 0 else i for i in range(60)),
     "hashes last.csv": pd.DataFrame(XYZ, columns=list("xyz")).assign(tag="#a, b").to_csv(index=False),
+    "glued comment.xyz": CLEAN.replace("\n", "#first\n", 1),
     "clean.xyz": CLEAN,
     "no last newline.xyz": CLEAN.strip(),
     "normals.txt": rows(XYZ, NORMALS, delimiter=","),
@@ -367,6 +368,11 @@ def test_the_index_of_pandas_is_not_x_whatever_it_holds(load):
 def test_a_cloud_sorted_by_x_is_not_taken_for_times(load, extra):
     points = XYZ[XYZ[:, 0].argsort()]
     np.testing.assert_array_equal(load("sorted.xyz", rows(points, extra)).points, points)
+
+
+def test_a_grid_of_heights_is_not_taken_for_times(load):
+    points = np.column_stack([np.indices((6, 10)).reshape(2, -1).T / 4, XYZ[:, 2]])
+    np.testing.assert_array_equal(load("grid.xyz", rows(points, RGB[:, 0] * 200)).points, points)
 
 
 def test_three_decimals_everywhere_are_not_taken_for_digit_groups(load):
@@ -564,6 +570,7 @@ BAD = {
     "dict.npy": (saved(np.save, {"xyz": XYZ}), "pickled objects are not supported"),
     "dict.npz": (saved(np.savez, {"xyz": XYZ}), "pickled objects are not supported"),
     "photo.npy": (saved(np.save, RGB.astype(np.uint8).reshape(6, 10, 3)), "a picture"),
+    "first.gltf": (gltf(CORNERS, asset={"version": "1.0"}), "glTF 1 is not supported"),
     "lines.dae": (collada(CORNERS, primitive="lines"), "lines and loose points"),
     "map.dae": (collada(CORNERS + UTM[0]), "too far from the origin"),
     "page.e57": ("<html>Not found</html>" * 100, "not a .e57 file"),

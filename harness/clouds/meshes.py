@@ -48,13 +48,13 @@ def read_obj(path: Path) -> Shape:
 
 
 def read_off(path: Path) -> Shape:
-    text = "\n".join(line.partition("#")[0] for line in read_text(path).split("\n"))
-    kind, _, body = text.partition("OFF")  # ModelNet glues the counts to it
-    if kind.strip() not in ("", "C", "N", "CN"):
+    lines = filter(str.strip, (line.partition("#")[0] for line in read_text(path).split("\n")))
+    kind, keyword, counts = next(lines, "").strip().partition("OFF")  # ModelNet glues the counts to it
+    if not keyword or kind not in ("", "C", "N", "CN"):
         raise UserError("it does not start with OFF, COFF, NOFF or CNOFF")
-    counts, *rows = filter(str.strip, body.split("\n"))
-    vertices, faces = map(int, counts.split()[:2])
+    vertices, faces = map(int, (counts or next(lines)).split()[:2])
     check_size(max(vertices, faces))
+    rows = list(lines)
     check_complete(len(rows), vertices + faces, "vertices and faces")
     sizes = []
     corners: list[int] = []
@@ -62,7 +62,7 @@ def read_off(path: Path) -> Shape:
         sizes.append(int(size))
         corners += map(int, indices[: int(size)])  # a colour may follow
     check_complete(len(corners), sum(sizes), "corners of faces")
-    return _mesh(np.loadtxt(rows[:vertices], usecols=range(6 if kind.strip() == "C" else 3), ndmin=2), sizes, corners)
+    return _mesh(np.loadtxt(rows[:vertices], usecols=range(6 if kind == "C" else 3), ndmin=2), sizes, corners)
 
 
 def _mesh(table: np.ndarray, sizes: list[int], corners: list[int]) -> Shape:
@@ -78,6 +78,7 @@ def read_stl(path: Path) -> Shape:
         check_size(3 * count)
         points = np.frombuffer(data, "3<f4, (3,3)<f4, <u2", count, offset=84)["f1"].reshape(-1, 3).astype(np.float64)
     else:
+        check_size(data.count(b"vertex "))
         rows = [line for line in map(bytes.strip, data.lower().splitlines()) if line.startswith((b"vertex", b"facet"))]
         if not rows or len(rows) % 4 or b"endloop" not in data.lower().rpartition(rows[-1])[2]:
             raise UserError("it is truncated, or has a facet that is not a triangle")

@@ -20,6 +20,8 @@ def read_gltf(path: Path) -> Shape:
     data = path.read_bytes()
     kind = "glb" if data.startswith(b"glTF") else "gltf"
     header = json.loads(data[20 : 20 + int.from_bytes(data[12:16], "little")] if kind == "glb" else data)
+    if str(header["asset"].get("version")).startswith("1"):
+        raise UserError("glTF 1 is not supported; export it as glTF 2")
     if used := [name for name in header.get("extensionsUsed", []) if any(word in name for word in UNSUPPORTED)]:
         raise UserError(f"it needs {used[0]}, which is not supported; export it without")
     counts = [accessor["count"] for accessor in header.get("accessors", [])]

@@ -42,7 +42,7 @@ def check_complete(found: int, promised: int, what: str = "points") -> None:
 def check_units(points: np.ndarray) -> None:
     """Longitude and latitude under a height in metres make a needle of any shape, whatever the file declares."""
     low, high = np.nanquantile(points[:: len(points) // 10_000 + 1], [0.05, 0.95], axis=0)
-    if 0 < (high - low)[:2].max() < min(1, (high - low)[2] / 100) and np.abs(high[:2]).max() <= 360:
+    if 0 < (high - low)[:2].max() < min(1, (high - low)[2] / 500) and np.abs(high[:2]).max() <= 360:
         raise UserError("its x and y seem to be in degrees; reproject it to metres, as with PDAL")
 
 
@@ -95,8 +95,9 @@ def _starts_with_label_or_time(table: np.ndarray) -> bool:
     distinct = [len(np.unique(column)) for column in table.T[:4]]
     label = whole[0] and (not whole[1:].any() or 4 * distinct[0] < min(distinct[1:]))
     steps = np.diff(table[:, 0])
-    ends_after_z = _are_levels(table[:, 3]) or _are_normals(table[:, 3:6])
-    time = steps.min() >= 0 and (steps.max() < 4 * steps.min() or not ends_after_z)
+    is_grid = distinct[0] * distinct[1] <= 2 * len(table)
+    could_be_x = is_grid or _are_levels(table[:, 3]) or _are_normals(table[:, 3:6])
+    time = steps.min() >= 0 and (steps.max() < 4 * steps.min() or not could_be_x)
     return bool(label or time or table[:, 0].min() > 1e9 > table[:, 1].max() * 100)  # or seconds since 1970
 
 

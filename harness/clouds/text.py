@@ -76,7 +76,7 @@ def _uncomment(line: str, delimiter: str) -> str:
     """The line less its comment. A # that is followed by a row's numbers is part of the point's name."""
     if line.lstrip().startswith(("//", "%", "# " if delimiter == " " else "##")):
         return ""
-    for kept in re.split(r"\s#", line)[0], line:
+    for kept in re.split(r"(?<=[\s\d])#", line)[0], line:
         if len(_numeric(_split(kept, delimiter))) >= 3:
             return kept
     return "" if line.lstrip().startswith("#") else line
