@@ -274,7 +274,7 @@ class Model:
     def below(self, clouds: Tensor, frozen: int | None) -> Features:
         if frozen is None:
             return (clouds,)
-        return self.backbone.engine.map(lambda some: self.encoder.below(*some, frozen), (clouds,), self.encoder)
+        return self.backbone.engine.map(lambda some: self.encoder.below(some[0], frozen), (clouds,), self.encoder)
 
     def above(self, features: Features, frozen: int | None) -> Tensor:
         def finish(some: Features) -> Features:
@@ -633,13 +633,15 @@ def train(config: Config) -> runs.Results:
     """Tune a backbone on a few shots of each class, then test it."""
     untuned = load(config)
     config = config.with_defaults(points=untuned.backbone.points)
-    task, pictures = Task(config), library.identity(untuned.backbone) if config.alpha else None
+    task, pictures = Task(config), library.identity() if config.alpha else None
     with runs.Run(config, task, untuned.backbone, pictures=pictures) as run:
         if not run.finished:
             model = tune(untuned, task.shots, config, run.journal)
             run.keep(model.encoder.state_dict(), model.extras, untuned.encode_points)
             for shots, parts in task.trials:  # just these shots, unless so few shapes are left that folds take turns
-                score(model if shots is task.shots else tune(untuned, shots, config, runs.Journal()), parts, config, run)
+                score(
+                    model if shots is task.shots else tune(untuned, shots, config, runs.Journal()), parts, config, run
+                )
     return run.results
 
 

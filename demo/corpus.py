@@ -1,4 +1,4 @@
-"""What pre-training learns from: points on catalogue meshes and on procedural shapes, and CLIP's view of their names."""
+"""What pre-training learns from: points on catalogue meshes and procedural shapes, and CLIP embeddings to match."""
 
 import inspect
 import itertools
@@ -94,7 +94,7 @@ def from_catalogue(items: Sequence["Item"], towers: Towers) -> dict[str, Tensor]
         "clouds": torch.from_numpy(np.stack([surface(item.mesh) for item in items])),
         "labels": torch.tensor([names.index(item.name) for item in items]),
         "z_image": towers.encode_image([item.picture for item in items]).cpu(),
-        "z_text": towers.encode_text(sum(sentences, [])).cpu().unflatten(0, (len(names), WORDINGS)),
+        "z_text": towers.encode_text(list(itertools.chain(*sentences))).cpu().unflatten(0, (len(names), WORDINGS)),
     }
 
 

@@ -4,14 +4,32 @@ Each function draws one object, in metres or in any other unit. Its name is the 
 """
 
 import itertools
-import random
 from random import choice as pick
 from random import randint
 from random import uniform as u
 
 import numpy as np
 
-from .solids import NOTHING, Solid, maybe, vessel, around, ball, box, carcass, join, lathe, legs, move, pair, plate, rod, skin, turn
+from .solids import (
+    NOTHING,
+    Solid,
+    around,
+    ball,
+    box,
+    carcass,
+    join,
+    lathe,
+    legs,
+    maybe,
+    move,
+    pair,
+    plate,
+    rod,
+    skin,
+    turn,
+    vessel,
+)
+
 
 def _chest(w: float, h: float, d: float, rows: int, columns: int, foot: float) -> Solid:
     """A closed cabinet with drawers or doors."""
@@ -222,9 +240,7 @@ def desk() -> Solid:
         maybe(0.5, box(w, 0.6 * h, 0.02, 0, 0.4 * h, -d / 2)),
         maybe(0.2, move(carcass(w, u(0.2, 0.8), 0.25, 2, 3, 0.02, True), 0, h, -d / 3)),
     ]
-    wing = maybe(
-        0.25, box(0.55, 0.03, 1, 0.27 - w / 2, h, d / 2 + 0.5), box(0.55, h, 0.03, 0.27 - w / 2, 0, d / 2 + 1)
-    )
+    wing = maybe(0.25, box(0.55, 0.03, 1, 0.27 - w / 2, h, d / 2 + 0.5), box(0.55, h, 0.03, 0.27 - w / 2, 0, d / 2 + 1))
     return join(box(w, 0.035, d, y=h), sides, pick([drawers, drawers, pair(drawers), NOTHING]), *extras, wing)
 
 
@@ -267,7 +283,9 @@ def guitar() -> Solid:
     ]
     body = turn(plate([*half, *((-x, z) for x, z in half[::-1])], 0, t), "x", -np.pi / 2)
     return turn(
-        join(body, box(0.05, u(0.55, 0.65), 0.025, y=0.35), box(0.08, 0.16, 0.02, y=0.92)), "x", pick([0, np.pi / 2, np.pi / 2])
+        join(body, box(0.05, u(0.55, 0.65), 0.025, y=0.35), box(0.08, 0.16, 0.02, y=0.92)),
+        "x",
+        pick([0, np.pi / 2, np.pi / 2]),
     )
 
 
@@ -412,7 +430,11 @@ def sofa() -> Solid:
     )
     plump = [ball(w / seats / 2, 0.25, 0.13, ((k + 0.5) / seats - 0.5) * w, back - 0.2, -0.2 * d) for k in range(seats)]
     return join(
-        *parts, maybe(0.4, *plump), maybe(0.7, *cushions), maybe(0.85, pair(box(arm, u(0.48, 0.7), d, (w + arm) / 2, foot))), corner
+        *parts,
+        maybe(0.4, *plump),
+        maybe(0.7, *cushions),
+        maybe(0.85, pair(box(arm, u(0.48, 0.7), d, (w + arm) / 2, foot))),
+        corner,
     )
 
 
@@ -468,9 +490,7 @@ def toilet() -> Solid:
     pan = lathe(
         [(0, 0), (u(0.55, 0.8), 0), (0.55, 0.4 * h), (0.95, 0.8 * h), (1, h), (0.75, h), (0.5, 0.6 * h), (0, 0.5 * h)]
     ) * [0.19, 1, d]
-    lid = maybe(
-        0.8, move(turn(ball(0.19, 0.015, 0.9 * d, z=0.9 * d), "x", pick([0, 0, -1.55])), 0, h + 0.02, -0.8 * d)
-    )
+    lid = maybe(0.8, move(turn(ball(0.19, 0.015, 0.9 * d, z=0.9 * d), "x", pick([0, 0, -1.55])), 0, h + 0.02, -0.8 * d))
     tank = maybe(0.9, box(u(0.34, 0.5), u(0.3, 0.45), u(0.15, 0.22), 0, h, -d - 0.08))
     return join(pan, lid, tank, box(u(0.18, 0.3), h, 0.3, z=-d))
 

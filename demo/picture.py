@@ -7,7 +7,7 @@ import tyro
 
 import refine3d
 
-from ..harness.data.task import Task
+from ..harness.data.task import Objects, Task
 from ..harness.runs import plots
 from ..kernels.fps import farthest_points
 from ..kernels.knn import nearest
@@ -19,11 +19,12 @@ def draw(run: Path, /, index: int = 102, out: Path = Path("docs/method.png")) ->
     model, config = refine3d.load(run, device="cpu"), refine3d.Evaluation(data="demo")
     part = Task(config).parts[0]
     cloud, z_text = part.clouds[index, None, :, :3], model.encode_classes(part.prompts)
-    centers = cloud[:, farthest_points(cloud, model.encoder.groups)[0]]
-    views = refine3d.test_views(cloud, config)
-    chances = refine3d.class_probabilities(model, model.encode_points(views), part.classes, z_text, config)
+    centers = cloud[:, farthest_points(cloud, model.backbone.shape["groups"])[0]]
+    numbers, classes = range(config.test_views), refine3d.Classes(part.classes, z_text)
+    (views,) = refine3d.test_views(cloud, numbers, config)
+    chances = refine3d.class_probabilities([model], Objects.of(cloud), numbers, classes, config)[0, 0]
     confidence, votes = chances.max(1)
-    kept, winner = confidence.topk(config.top).indices, refine3d.decide(chances[None], config)[0][0]
+    kept, winner = confidence.topk(config.top).indices, refine3d.decide(chances[None], config).argmax()
 
     with plots.canvas(out, 13, 3) as figure:
         mosaic = [["cloud", "patches", "1", "2", "render", "vote"], ["cloud", "patches", "3", "4", "render", "vote"]]
@@ -32,7 +33,7 @@ def draw(run: Path, /, index: int = 102, out: Path = Path("docs/method.png")) ->
         plots.scatter(axes["patches"], cloud[0].numpy(), nearest(centers, cloud, 1)[0, :, 0] % 10, 6, cmap="tab10")
         for k in range(1, 5):
             plots.scatter(axes[str(k)], views[k].numpy(), size=2)
-        axes["render"].imshow(renders_of(cloud, 1)[0], cmap="gray", vmin=0, vmax=255)
+        axes["render"].imshow(renders_of(list(cloud), 1)[0], cmap="gray", vmin=0, vmax=255)
         axes["render"].axis("off")
         names = [f"view {k}: {part.classes[vote]}" for k, vote in enumerate(votes)]
         plots.chances(axes["vote"], names, confidence.tolist(), torch.isin(torch.arange(len(votes)), kept).tolist())

@@ -17,7 +17,7 @@ from . import spoil
 
 SHAPE = {"channels": 3, "groups": 64, "group_size": 32, "hidden": 32, "width": 128, "depth": 6, "dim": 512}
 MESHES_PER_STEP, PROCEDURAL_PER_STEP = 64, 192
-TAU = 0.03
+STEPS, TAU = 8000, 0.03
 
 
 def soft_contrast(z: Tensor, own: Tensor, candidates: Tensor) -> Tensor:
@@ -34,7 +34,9 @@ def toppled(clouds: Tensor) -> tuple[Tensor, Tensor]:
     return clouds @ turns[axes].mT, axes
 
 
-def encoder_loss(encoder: PointBERT, views: Tensor, labels: Tensor, z_text: Tensor, z_image: Tensor, step: int, instance: float) -> Tensor:
+def encoder_loss(
+    encoder: PointBERT, views: Tensor, labels: Tensor, z_text: Tensor, z_image: Tensor, step: int, instance: float
+) -> Tensor:
     """`views` holds each shape whole and then each scanned. The first shapes are the meshes, which have pictures."""
     for axis in 0, 2:
         views = spoil.turned(views, spoil.uniform(views, -0.3, 0.3) * spoil.sometimes(views, 0.15), axis)

@@ -1,18 +1,17 @@
-"""The command line: flags from dataclasses, and one message for each mistake."""
+"""The command line: which command runs, what it prints of a run, and one message for each mistake."""
 
 import argparse
-import os
+import io
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import fields
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from . import devices, settings
-from .errors import UserError
-from .experiments import published
-from .runs import run as runs
-from .terminal import say
+from . import devices, runs
+from .errors import UserError, message
+from .experiments import comparisons, published, report, sweep
+from .experiments.commands import Command as Command
+from .runs.predictions import interval
+from .terminal import say, tell
 
 USAGE = """\
 usage: refine3d COMMAND [--help] ...
@@ -20,7 +19,7 @@ usage: refine3d COMMAND [--help] ...
 Adapt a point-cloud/image/text model to a few labelled shapes.
 
   train    tune on a benchmark or your own folder, then test   train --data demo
-  eval     test a run or a backbone                            eval --data demo --backbone tiny
+  eval     test a run or a backbone                            eval --data demo --backbone small
   predict  name the object in each file                        predict scan.ply --run DIR
   embed    write each file's embedding                         embed scan.ply --run DIR --out z.npy
   report   turn a folder of runs into tables and plots         report runs
@@ -28,86 +27,94 @@ Adapt a point-cloud/image/text model to a few labelled shapes.
   sweep    run the list of experiments from run_all.sh"""
 
 
-class Command(NamedTuple):
-    function: Callable[[Any], runs.Results | None]
-    recipes: dict[str, type]  # its settings under each --recipe; the first is the default
-
-    def parse(self, name: str, argv: Sequence[str]) -> Any:
-        import tyro
-
-        early = argparse.ArgumentParser(f"refine3d {name}", add_help=False, allow_abbrev=False)
-        early.add_argument("--recipe", choices=list(self.recipes))
-        early.add_argument("--run")
-        early.add_argument("--data")
-        known = early.parse_known_args(argv)[0]
-        kind: Any = self.recipes.get(known.recipe, next(iter(self.recipes.values())))
-        if known.run and issubclass(kind, settings.SavedModel):
-            argv = [*_inherited(kind, Path(known.run), known.data), *argv]  # a later flag overrides an earlier one
-        markers = [tyro.conf.PositionalRequiredArgs] if issubclass(kind, settings.Files) else []
-        return tyro.cli(kind, args=argv, prog=f"refine3d {name}", config=markers)
-
-
-def _inherited(kind: type, run: Path, data: str | None) -> list[str]:
-    """The run's own settings, as flags. Those that describe its data carry over only to the same data."""
-    config, own = runs.read_results(run)["config"], {"backbone", "device", "precision", "data", "split", "out", "run"}
-    if data is not None and Path(data) != Path(config["data"]):
-        config = config | {"protocol": "all-classes"}
-        if Path(data.rpartition("+")[0]) != Path(config["data"]):
-            config["up"] = None
-    return [
-        f"--{field.name}" if value is True else f"--{field.name}={value}"
-        for field in fields(kind)
-        if field.name not in own and (value := config.get(field.name)) not in (None, field.default)
-    ]
-
-
 def main(commands: dict[str, Command], argv: Sequence[str] | None) -> None:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     devices.keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot encode
     try:
         _dispatch(commands, name, rest)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         say("Stopped. The same command carries on from here.")
         sys.exit(130)
+    except Exception as error:
+        if message(error) is None:
+            raise
+        sys.exit(f"error: {message(error)}")
 
 
 def _dispatch(commands: dict[str, Command], name: str, argv: list[str]) -> None:
-    if name in commands:
+    if name == "train":
+        _train(commands[name], argv)
+    elif name in commands:
         if results := commands[name].function(commands[name].parse(name, argv)):
-            print(summary(results))
+            tell(summary(results))
     elif name in ("report", "compare", "sweep"):
         import tyro
 
-        from .experiments import report, sweep
-
-        tools: dict[str, Any] = {"report": report.report, "compare": report.compare, "sweep": sweep.Sweep}
+        tools: dict[str, Any] = {"report": report.report, "compare": comparisons.compare, "sweep": sweep.Sweep}
         outcome = tyro.cli(tools[name], args=argv, prog=f"refine3d {name}")
         if isinstance(outcome, sweep.Sweep):
             outcome.run(commands, sys.stdin.read())
     elif name in ("-h", "--help"):
-        print(USAGE)
+        tell(USAGE)
     else:
         raise UserError(f"There is no command {name!r}.\n\n{USAGE}")
 
 
+def _train(train: Command, argv: list[str]) -> None:
+    """Once, or once for each of --seeds."""
+    parser = argparse.ArgumentParser("refine3d train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[])
+    known, argv = parser.parse_known_args(argv)
+    out, done = train.parse("train", argv).out, []
+    each = [
+        [f"--seed={seed}", *([f"--out={out / f'seed{seed}'}"] if out else [])] for seed in dict.fromkeys(known.seeds)
+    ]
+    for flags in each or [[]]:
+        done.append(train.function(train.parse("train", [*argv, *flags])) or {})
+        tell(summary(done[-1]))
+    if done[1:] and done[0]["accuracy"]:
+        means = (f"{_title(part)} {m:.2f} ± {s:.2f}" for part, (m, s) in report.summary(done, "accuracy").items())
+        tell(f"Mean ± standard deviation of {len(done)} seeds: {', '.join(means)}")
+
+
+def _title(part: str) -> str:
+    return part.replace("hm", "HM")
+
+
 def summary(results: runs.Results) -> str:
-    setting, accuracy = results["setting"], results["accuracy"]
+    setting = results["setting"]
     lines = [f"{setting['data']}, {setting['protocol']}, backbone {setting['backbone']}"]
-    if accuracy:
-        rows = {"zero-shot": results["zero_shot"]}
-        if setting.get("shots") == 0:
-            rows["  without TTA"] = results["without_tta"]
-        else:
-            rows |= {"tuned": accuracy, "  without TTA": results["without_tta"]}
-        if figures := published.figures(results):
-            rows["in the paper"] = figures
-        lines.append(" " * 14 + "".join(f"{part.replace('hm', 'HM'):>8}" for part in accuracy))
-        for name, row in rows.items():
-            lines.append(f"{name:14}" + "".join(f"{row[part]:8.2f}" if part in row else " " * 8 for part in accuracy))
+    if results["accuracy"]:
+        lines += [*_accuracies(results), *(_classes(results) if results["own_files"] else ())]
     else:
-        lines.append("No accuracy to report: every shape was a shot. Add files, lower --shots, or add a test folder.")
+        lines.append("No accuracy to report: every shape was a shot. Add files, or a test folder.")
     return "\n".join([*lines, f"Saved in {results['folder']}"])
+
+
+def _accuracies(results: runs.Results) -> Iterator[str]:
+    parts, tuned = results["accuracy"], results["setting"].get("shots") != 0
+    scores = {"zero-shot": results["zero_shot"]} | ({"tuned": parts} if tuned else {})
+    rows = {name: {part: f"{value:.2f}" for part, value in row.items()} for name, row in scores.items()}
+    rows["  95% interval"] = {part: f"{low:.0f}-{high:.0f}" for part, (low, high) in results["interval"].items()}
+    for name, row in ("  without TTA", results["without_tta"]), ("in the paper", published.figures(results)):
+        rows |= {name: {part: f"{value:.2f}" for part, value in row.items()}} if row else {}
+    yield " " * 14 + "".join(f"{_title(part):>8}" for part in parts)
+    for name, row in rows.items():
+        yield f"{name:14}" + "".join(f"{row.get(part, ''):>8}" for part in parts).rstrip()
+    if theirs := published.untuned(results):
+        yield f"Zero-shot is {theirs:.1f} in Point-PRC, with other prompts. Far less means that the weights are wrong."
+    if results["cross_validated"]:
+        yield "The shots leave too few shapes, so these are cross-validated: each shape by a model that never saw it."
+
+
+def _classes(results: runs.Results) -> Iterator[str]:
+    width = max(map(len, ["class", *results["classes"]]))
+    yield f"{'class':{width}}   shots  tested   right       %  95% interval"
+    for name, each in results["classes"].items():
+        line = f"{name:{width}}{each['shots']:8}{each['tested']:8}{each['right']:8}"
+        if each["tested"]:
+            low, high = interval(each["right"], each["tested"])
+            line += f"{100 * each['right'] / each['tested']:8.1f}  {low:.0f}-{high:.0f}"
+        yield line

@@ -87,10 +87,27 @@ class Engine:
 
     device: torch.device
     precision: str
+    quick: str  # for training, which is most of the work and needs few digits
 
     @property
     def hardware(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else str(self.device)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """The quick precision. CUDA also sums gradients in a fixed order, as a CPU does anyway."""
+        precision, repeatable = self.precision, torch.are_deterministic_algorithms_enabled()
+        self.precision = self.quick
+        if self.device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            self.precision = precision
+            if self.device.type == "cuda":
+                torch.use_deterministic_algorithms(repeatable)
 
     def map(self, function: Callable[[Tensors], Tensors], inputs: Tensors, encoder: Any) -> Tensors:
         """`function` on the rows of the inputs, a chunk at a time, with gradients as if it had taken all at once.
@@ -139,21 +156,6 @@ def _room_for_activations(device: torch.device) -> int:
 def views_at_once(clouds: Tensor) -> int:
     """How many views of such clouds (B, N, channels) to draw and keep at a time."""
     return min(512, 2**22 // clouds.shape[1])
-
-
-@contextmanager
-def repeatable(device: torch.device) -> Iterator[None]:
-    """Make CUDA sum gradients in a fixed order, as a CPU does anyway."""
-    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 class Stash:

@@ -70,7 +70,7 @@ def cached(
 ) -> list[T]:
     """What each file holds. `compute` gets the places of those that are absent, or that `read` finds damaged."""
     found, missing = {}, []
-    for path, place in dict(zip(paths, range(len(paths)), strict=True)).items():
+    for path, place in {path: place for place, path in enumerate(paths)}.items():
         try:
             found[path] = read(path)
         except Exception:  # damage shows in as many ways as there are decoders
@@ -94,7 +94,9 @@ def remembered(what: str, files: Sequence[Path], compute: Callable[[], str]) -> 
     stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
     path = cache_dir() / "digests" / digest(what, stamps)
     try:
-        return cached([path], read, lambda _: [compute()], lambda to, value: to.write_text(f"{value} {digest(value)}"))[0]
+        return cached([path], read, lambda _: [compute()], lambda to, value: to.write_text(f"{value} {digest(value)}"))[
+            0
+        ]
     except OSError:  # a cache that cannot be written only costs time
         return compute()
 

@@ -1,4 +1,4 @@
-"""Results go to standard output and all else to standard error. A reader that has gone, such as `head`, stops no work."""
+"""Results go to standard output and all else to standard error. A reader that has gone stops no work."""
 
 import os
 import sys

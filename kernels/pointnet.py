@@ -31,8 +31,10 @@ class Folded(NamedTuple):
     last_bias: Tensor
 
 
-def fold(fc1: nn.Linear, bn1: nn.BatchNorm1d, fc2: nn.Linear, fc3: nn.Linear, bn3: nn.BatchNorm1d, fc4: nn.Linear) -> Folded:
-    def through(fc: nn.Linear, bn: nn.Module) -> tuple[Tensor, Tensor]:
+def fold(
+    fc1: nn.Linear, bn1: nn.BatchNorm1d, fc2: nn.Linear, fc3: nn.Linear, bn3: nn.BatchNorm1d, fc4: nn.Linear
+) -> Folded:
+    def through(fc: nn.Linear, bn: Any) -> tuple[Tensor, Tensor]:
         scale = bn.weight * (bn.running_var + bn.eps).rsqrt()
         return fc.weight * scale[:, None], (fc.bias - bn.running_mean) * scale + bn.bias
 
@@ -121,5 +123,7 @@ def pointnet_triton(patches: Tensor, w: Folded, a=(2, 4), b=(4, 64, 8, 3)) -> Te
     with torch.cuda.device_of(patches):
         pointnet_kernel[(math.ceil(count / a[0]),)](*given, None, None, w.to_pool, out, *sizes, a[0], 0, num_warps=a[1])
         shared = F.linear(out, w.on_patch, w.middle_bias)
-        pointnet_kernel[(math.ceil(count / b[0]),)](*given, shared, w.on_point, w.last, out, *sizes, b[0], b[1], num_warps=b[2], num_stages=b[3])
+        pointnet_kernel[(math.ceil(count / b[0]),)](
+            *given, shared, w.on_point, w.last, out, *sizes, b[0], b[1], num_warps=b[2], num_stages=b[3]
+        )
     return out.add_(w.last_bias)

@@ -9,37 +9,39 @@ from torch import Tensor
 from . import scene
 from .surface import EXTENT, VOXEL, blurred, framed, solid
 
-SIZE, STEPS = 224, 72
+SIZE = 224
+RAYS, STEPS = 112, 72  # across the picture and along a ray; more would show nothing that the voxels hold
 LEVEL = 0.28  # the density at which a ray has hit
 
 
-def render(clouds: Tensor, cameras: Sequence[int]) -> Tensor:
-    """(B, N, 3) with y up -> grey pictures (B, SIZE, SIZE) from 0 to 1."""
-    clouds = framed(clouds)
-    grids = torch.stack([solid(cloud) for cloud in clouds])
-    axes = clouds.new_tensor([scene.camera_axes(camera) for camera in cameras])  # (B, 3, 3)
-    sun = clouds.new_tensor([scene.towards_sun(camera) for camera in cameras])[:, None]
-    pixels, rays = _rays(clouds @ axes.mT)
+def render(clouds: Sequence[Tensor], cameras: Sequence[int], device: torch.device) -> Tensor:
+    """Clouds (n, 3) on the CPU, with y up -> grey pictures (B, SIZE, SIZE) from 0 to 1, on the device."""
+    clouds = [framed(cloud) for cloud in clouds]
+    grids = torch.stack([solid(cloud, device) for cloud in clouds])
+    axes = torch.tensor([scene.camera_axes(camera) for camera in cameras])  # (B, 3, 3)
+    pixels, rays = _rays(torch.cat([cloud @ each.T for cloud, each in zip(clouds, axes, strict=True)]))
+    sun = torch.tensor([scene.towards_sun(camera) for camera in cameras])[:, None]
+    axes, pixels, rays, sun = (tensor.to(device) for tensor in (axes, pixels, rays, sun))
     covered, points = _march(blurred(grids, 0.75), scene.DISTANCE * axes[:, None, 2], rays @ axes)
 
-    smooth, steps = blurred(grids, 1.5), VOXEL * torch.eye(3, device=clouds.device)
+    smooth, steps = blurred(grids, 1.5), VOXEL * torch.eye(3, device=device)
     normals = F.normalize(_sample(smooth, points, -steps) - _sample(smooth, points, steps), dim=-1)
     crowding = _sample(blurred(grids, 4), points, 4 * VOXEL * normals[:, :, None])[..., 0]
     openness = (1 - 2 * (crowding - 0.12)).clamp(0, 1)  # corners and hollows get less light
     sky = 1 + normals[..., 1] / 2  # evenly lit, an underside would be as grey as the background
     light = scene.SUN * (normals * sun).sum(-1).clamp(min=0) + scene.AMBIENT * sky
     grey = (scene.ALBEDO * light * openness).clamp(0, 1) ** (1 / 2.2)
-    pictures = clouds.new_full((len(clouds), SIZE, SIZE), scene.BACKGROUND)
-    pictures[:, pixels] += covered * (grey - scene.BACKGROUND)
-    return pictures
+    pictures = grids.new_zeros(len(clouds), RAYS * RAYS).index_copy(1, pixels, covered * (grey - scene.BACKGROUND))
+    pictures = F.interpolate(pictures.view(-1, 1, RAYS, RAYS), SIZE, mode="bicubic")[:, 0]
+    return (pictures + scene.BACKGROUND).clamp(0, 1)
 
 
 def _rays(seen: Tensor) -> tuple[Tensor, Tensor]:
-    """The pixels in a rectangle around the points, which are given in the camera's axes, and their rays (P, 3)."""
-    across = torch.linspace(-0.5, 0.5, SIZE, device=seen.device) * scene.SENSOR_MM / scene.FOCAL_MM
-    xy = torch.stack(torch.meshgrid(across, -across, indexing="xy"), dim=-1)
-    low, high = (seen[..., :2] / (scene.DISTANCE - seen[..., 2:])).flatten(0, 1).aminmax(dim=0)
-    pixels = ((xy > low - 0.08) & (xy < high + 0.08)).all(-1)
+    """The pixels (P,) in a rectangle around the points, which are given in the camera's axes, and their rays (P, 3)."""
+    across = torch.linspace(-0.5, 0.5, RAYS) * scene.SENSOR_MM / scene.FOCAL_MM
+    xy = torch.stack(torch.meshgrid(across, -across, indexing="xy"), dim=-1).flatten(0, 1)
+    low, high = (seen[:, :2] / (scene.DISTANCE - seen[:, 2:])).aminmax(dim=0)
+    pixels = ((xy > low - 0.08) & (xy < high + 0.08)).all(-1).nonzero()[:, 0]
     return pixels, F.pad(xy[pixels], (0, 1), value=-1)
 
 

@@ -1,10 +1,11 @@
 """The picture of each shot: shipped, cached, or rendered now."""
 
+import io
 import json
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..harness.devices import slices
+from ..harness.backbones import Backbone
 from ..harness.errors import UserError
-from ..harness.storage import atomic, cache_dir, digest
+from ..harness.fingerprints import fingerprint
+from ..harness.storage import cache_dir, cached, digest
 from ..harness.terminal import progress
 from . import builtin, scene, surface
 
@@ -22,8 +24,16 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 SHIPPED = Path(__file__).parent / "demo"
-VERSION = 1  # part of every picture's name: raise it when the same cloud would get another picture
-MOST_POINTS = 10_000  # Table 1
+SOURCES = [
+    Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in ("blender", "builtin", "scene", "surface")
+]
+
+Job = tuple[Tensor, int]  # a cloud (n, 3), and a camera
+
+
+def identity() -> str:
+    """Of the renderers' code. It is part of every picture's name, so an edit leaves none stale."""
+    return digest(*map(fingerprint, SOURCES))
 
 
 def cameras_of(cloud: Tensor, count: int) -> list[int]:
@@ -33,44 +43,55 @@ def cameras_of(cloud: Tensor, count: int) -> list[int]:
 
 
 def name_of(cloud: Tensor, camera: int, renderer: str) -> str:
-    return f"{digest(renderer, VERSION, cloud, camera)}.png"
+    return f"{digest(renderer, identity(), cloud, camera)}.png"
 
 
-def renders_of(clouds: Tensor, count: int, renderer: str = "builtin") -> list["Image"]:
-    """`count` pictures of each of the clouds (S, N, 3 or more), cloud by cloud."""
+def embeddings(clouds: Sequence[np.ndarray], count: int, renderer: str, backbone: Backbone) -> Tensor:
+    """z_I of `count` pictures of each cloud. -> (S, R, D)"""
+    pictures = renders_of(list(map(torch.from_numpy, clouds)), count, renderer, backbone.device)
+    return backbone.towers.encode_image(pictures, backbone.engine.quick).unflatten(0, (len(clouds), count))
+
+
+def renders_of(
+    clouds: Sequence[Tensor], count: int, renderer: str = "builtin", device: torch.device | None = None
+) -> list["Image"]:
+    """`count` pictures of each of the clouds (n, 3) on the CPU, cloud by cloud."""
     from PIL import Image
 
-    xyz = clouds[:, :MOST_POINTS, :3].cpu()
-    wanted = [(cloud, camera) for cloud in xyz for camera in cameras_of(cloud, count)]
-    names = [name_of(cloud, camera, renderer) for cloud, camera in wanted]
-    paths = [SHIPPED / name if (SHIPPED / name).exists() else cache_dir() / "renders" / name for name in names]
-    missing = {path: job for path, job in zip(paths, wanted, strict=True) if not path.exists()}
-    if missing:
-        device = clouds.device if clouds.is_cuda else "cpu"
-        jobs = [(cloud.to(device), camera) for cloud, camera in missing.values()]
-        pictures = _with_blender(jobs) if renderer == "blender" else _with_builtin(jobs)
-        for path, picture in zip(progress(missing, "rendering"), pictures, strict=True):
-            with atomic(path) as scratch:
-                Image.fromarray(picture).save(scratch)
-    return [Image.open(path).convert("L") for path in paths]
+    def read(path: Path) -> "Image.Image":
+        content = (SHIPPED / path.name if (SHIPPED / path.name).exists() else path).read_bytes()
+        Image.open(io.BytesIO(content)).verify()
+        return Image.open(io.BytesIO(content)).convert("L")
+
+    def compute(places: list[int]) -> Iterator["Image.Image"]:
+        todo = [jobs[place] for place in places]
+        pictures = _with_blender(todo) if renderer == "blender" else _with_builtin(todo, device)
+        return map(Image.fromarray, progress(pictures, "rendering", total=len(todo)))
+
+    jobs = [(cloud, camera) for cloud in clouds for camera in cameras_of(cloud, count)]
+    paths = [cache_dir() / "renders" / name_of(*job, renderer) for job in jobs]
+    return cached(paths, read, compute, lambda path, picture: picture.save(path))
 
 
-def _with_builtin(jobs: list[tuple[Tensor, int]]) -> Iterator[np.ndarray]:
-    size = 16 if jobs[0][0].is_cuda else 1  # a CPU is fastest while one grid stays in its cache
-    for rows in slices(len(jobs), size):
-        clouds, cameras = zip(*jobs[rows], strict=True)
-        yield from builtin.render(torch.stack(clouds), cameras).mul(255).round().byte().cpu().numpy()
+def _with_builtin(jobs: list[Job], device: torch.device | None) -> Iterator[np.ndarray]:
+    # A CPU is fastest while one grid stays in its cache.
+    device, size = (device, 16) if device and device.type == "cuda" else (torch.device("cpu"), 1)
+    for start in range(0, len(jobs), size):
+        clouds, cameras = zip(*jobs[start : start + size], strict=True)
+        with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
+            pictures = builtin.render(clouds, cameras, device)
+        yield from pictures.mul(255).round().byte().cpu().numpy()
 
 
-def _with_blender(jobs: list[tuple[Tensor, int]]) -> Iterator[np.ndarray]:
+def _with_blender(jobs: list[Job]) -> Iterator[np.ndarray]:
     from PIL import Image
 
     if not (blender := shutil.which("blender")):
         raise UserError("--renderer blender needs `blender` on the PATH. Install it, or leave the flag out.")
-    for rows in slices(len(jobs), 32):
+    for some in (jobs[start : start + 32] for start in range(0, len(jobs), 32)):
         with tempfile.TemporaryDirectory() as folder:
-            files = [Path(folder, f"{index}.json") for index in range(len(jobs[rows]))]
-            for file, (cloud, camera) in zip(files, jobs[rows], strict=True):
+            files = [Path(folder, f"{index}.json") for index in range(len(some))]
+            for file, (cloud, camera) in zip(files, some, strict=True):
                 file.write_text(json.dumps({"points": surface.shell(cloud).tolist(), "camera": camera}))
             script = ["--python-exit-code", "1", "--python", str(Path(__file__).with_name("blender.py"))]
             command = [blender, "--background", "--factory-startup", *script, "--", *map(str, files)]

@@ -16,11 +16,12 @@ from .scene import elevation_of
 def score(data_root: Path, data: str = "modelnet40", renderer: Literal["builtin", "blender"] = "builtin") -> None:
     """Classify one render of each val shape with OpenAI CLIP and the shipped prompts."""
     config = refine3d.Evaluation(data=data, data_root=data_root, split="val", protocol="all-classes")
-    model, (part,) = refine3d.load("tiny"), Task(config).parts
-    z_image = model.encode_image(renders_of(part.clouds, 1, renderer))
+    model, (part,) = refine3d.load("small"), Task(config).parts
+    clouds = list(map(torch.from_numpy, part.dense()))
+    z_image = model.encode_image(renders_of(clouds, 1, renderer, model.backbone.device))
     right = ((z_image @ model.encode_classes(part.prompts).T).argmax(1).cpu() == part.labels).float()
     print(f"{len(right)} renders: {right.mean():.1%}")
-    elevations = torch.tensor([elevation_of(cameras_of(cloud[:, :3], 1)[0]) for cloud in part.clouds])
+    elevations = torch.tensor([elevation_of(cameras_of(cloud, 1)[0]) for cloud in clouds])
     for elevation in elevations.unique():
         print(f"  from {elevation} degrees up: {right[elevations == elevation].mean():.1%}")
 

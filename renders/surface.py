@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.knn import group
 from . import scene
 
 GRID, EXTENT = 96, 0.8  # voxels along each axis, which runs from -EXTENT to EXTENT
@@ -13,30 +14,36 @@ VOXEL = 2 * EXTENT / GRID
 MOST_CLOSING = 8  # voxels
 
 
-def framed(clouds: Tensor) -> Tensor:
-    """(B, N, 3), centred on its bounding box and as large as the camera can see."""
-    clouds = clouds - (clouds.amin(1, keepdim=True) + clouds.amax(1, keepdim=True)) / 2
-    return clouds * scene.RADIUS / clouds.norm(dim=2).amax(1).clamp(min=1e-9)[:, None, None]
+def framed(cloud: Tensor) -> Tensor:
+    """(N, 3), centred on its bounding box and as large as the camera can see."""
+    cloud = cloud - (cloud.amin(0) + cloud.amax(0)) / 2
+    return cloud * scene.RADIUS / cloud.norm(dim=1).max().clamp(min=1e-9)
 
 
-def solid(cloud: Tensor) -> Tensor:
-    """A framed cloud (N, 3) -> occupancy (GRID, GRID, GRID), indexed by x, y and z.
+def solid(cloud: Tensor, device: torch.device) -> Tensor:
+    """A framed cloud (N, 3) on the CPU -> occupancy (GRID, GRID, GRID) on the device, indexed by x, y and z.
 
     A symmetric shape first gets more points from its mirror image, and a round one from turned copies. Closing then
     fills faces and interiors. It leaves a thin leg dotted, which short segments between neighbours mend.
     """
-    fits = 1.15 * torch.cdist(cloud, cloud).topk(2, largest=False).values[:, 1].mean()
-    copies = [cloud * cloud.new_tensor((-1, 1, 1)), cloud * cloud.new_tensor((1, 1, -1)), _turned(cloud, 0.7)]
-    misfits = torch.stack([torch.cdist(copy, cloud).amin(1).mean() for copy in copies])
+    some = cloud[:: len(cloud) // 512 + 1]
+    fits = 1.15 * _neighbours(cloud, some, 2)[:, 1].norm(dim=1).mean()
+    mirrors = [cloud.new_tensor((-1, 1, 1)), cloud.new_tensor((1, 1, -1))]
+    copies = [some * mirrors[0], some * mirrors[1], _turned(some, 0.7)]
+    misfits = torch.stack([_neighbours(cloud, copy, 1).norm(dim=2).mean() for copy in copies])
     if misfits[:2].min() < fits:
-        cloud = torch.cat([cloud, copies[misfits[:2].argmin()]])
+        cloud = torch.cat([cloud, cloud * mirrors[misfits[:2].argmin()]])
     points = torch.cat([_turned(cloud, 0.7 * k) for k in range(24)]) if misfits[2] < fits else cloud
 
-    distance, neighbours = torch.cdist(cloud, cloud).topk(9, largest=False)
-    gap = min(MOST_CLOSING, round(2.2 * distance[:, 8].median().item() / VOXEL))
-    along = torch.linspace(0, 1, 8, device=cloud.device)[:, None, None, None]
-    segments = torch.lerp(cloud[:, None], cloud[neighbours[:, 1:5]], along).flatten(0, 2)
-    return torch.maximum(_closed(_voxels(points), gap), _closed(_voxels(segments), 1))
+    offsets = _neighbours(cloud, cloud, 9)
+    gap = min(MOST_CLOSING, round(2.2 * offsets[:, 8].norm(dim=1).median().item() / VOXEL))
+    segments = (cloud[:, None] + offsets[:, 1:5] * torch.linspace(0, 1, 8)[:, None, None, None]).flatten(0, 2)
+    return torch.maximum(_closed(_voxels(points.to(device)), gap), _closed(_voxels(segments.to(device)), 1))
+
+
+def _neighbours(cloud: Tensor, points: Tensor, count: int) -> Tensor:
+    """From each of the points (P, 3) to its nearest in the cloud: (P, count, 3)."""
+    return group(cloud[None], points[None], count)[0]
 
 
 def _turned(cloud: Tensor, angle: float) -> Tensor:
@@ -75,6 +82,6 @@ def _filtered(grids: Tensor, matrix: Tensor) -> Tensor:
 
 def shell(cloud: Tensor) -> Tensor:
     """The centres of the solid's outermost voxels, (n, 3)."""
-    grid = solid(framed(cloud[None])[0])[None]
+    grid = solid(framed(cloud), cloud.device)[None]
     outermost = grid * F.max_pool3d(1 - grid, 3, stride=1, padding=1)
     return (outermost[0].nonzero() + 0.5) * VOXEL - EXTENT

@@ -88,9 +88,9 @@ def targets(objects, classes=4):
 class HashTowers(Towers):
     """Each sentence and picture gets a random direction that follows from its content."""
 
-    def _cached(self, items, encode, what):
+    def _cached(self, items, *_):
         generators = [torch.Generator().manual_seed(int(self.key(item)[:15], 16)) for item in items]
-        return F.normalize(torch.stack([torch.randn(512, generator=each) for each in generators]), dim=1)
+        return [F.normalize(torch.randn(512, generator=each), dim=0) for each in generators]
 
 
 def cheap_towers():

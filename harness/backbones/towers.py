@@ -36,14 +36,11 @@ def _read_embedding(path: Path) -> Tensor:
 
 
 class Towers:
-    """An open_clip model that is published under a name.
+    """An open_clip model that is published under a name."""
 
-    It computes in `precision`. Renders are many and need less, so they get `quick`.
-    """
-
-    def __init__(self, architecture: str, weights: str, device: torch.device, quick: str, precision: str = "fp32") -> None:
+    def __init__(self, architecture: str, weights: str, device: torch.device, precision: str = "fp32") -> None:
         self.architecture, self.weights, self.device = architecture, weights, device
-        self.quick, self.precision = quick, precision
+        self.precision = precision
         self.known: dict[str, Tensor] = {}  # the sentences whose embeddings a run has stored
         self.expected: str | None = None  # the identity of the towers that made those
         self._loaded: dict[str, tuple[Any, Callable[[Image], Tensor]]] = {}
@@ -66,7 +63,7 @@ class Towers:
 
     def _load(self, precision: str) -> tuple[Any, Callable[["Image"], Tensor]]:
         if precision not in self._loaded:
-            model, preprocess = self._loaded.pop("fp32", None) or self.build()
+            model, preprocess = self._loaded["fp32"] if "fp32" in self._loaded else self.build()
             self._loaded = {precision: (model.to(self.device, DTYPES[precision]).eval(), preprocess)}
         return self._loaded[precision]
 
@@ -131,8 +128,8 @@ def _check_list(items: Sequence[Any], what: str) -> None:
 class SlipTowers(Towers):
     """SLIP ViT-B/16, to which ULIP's encoders are aligned. OpenAI's CLIP has the same width and an unrelated space."""
 
-    def __init__(self, files: Callable[[], list[Path]], device: torch.device, quick: str) -> None:
-        super().__init__("SLIP", "", device, quick)
+    def __init__(self, files: Callable[[], list[Path]], device: torch.device) -> None:
+        super().__init__("SLIP", "", device)
         self.files = files  # a later one's tensors replace an earlier one's
 
     def read(self) -> dict[str, Tensor]:
@@ -159,10 +156,10 @@ class SlipTowers(Towers):
         return model, open_clip.image_transform(224, is_train=False, interpolation="bilinear", **imagenet)
 
 
-def openai_clip(device: torch.device, quick: str = "fp32") -> Towers:
-    return Towers("ViT-B-16-quickgelu", "openai", device, quick)
+def openai_clip(device: torch.device) -> Towers:
+    return Towers("ViT-B-16-quickgelu", "openai", device)
 
 
 def big_clip(device: torch.device, quick: str) -> Towers:
     """In fp32 it would take 10 GB of a GPU."""
-    return Towers("ViT-bigG-14", "laion2b_s39b_b160k", device, quick, quick if device.type == "cuda" else "fp32")
+    return Towers("ViT-bigG-14", "laion2b_s39b_b160k", device, quick if device.type == "cuda" else "fp32")

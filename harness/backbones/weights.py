@@ -84,23 +84,24 @@ def open_backbone(name: str, source: Source) -> Backbone:
     else:
         raise UserError(f"{name!r} is neither a checkpoint file nor a backbone. Those are {', '.join(NAMES)}.")
     ours = path.suffix == ".safetensors"
-    # Small encoders are quick on any CPU, so there they give the same answer on all.
-    automatic = "fp32" if ours and device.type == "cpu" else devices.quickest_precision(device)
-    engine = devices.Engine(device, automatic if source.precision == "auto" else source.precision)
-    half = devices.quickest_precision(device) if source.precision == "auto" else source.precision
+    quick = devices.quickest_precision(device) if source.precision == "auto" else source.precision
+    # Small encoders are fast on any CPU, so there they give the same answer on all.
+    engine = devices.Engine(
+        device, "fp32" if ours and device.type == "cpu" and source.precision == "auto" else quick, quick
+    )
 
     if ours:
         state, metadata = read_tensors(path)
         if "shape" not in metadata:
             raise UserError(f"{path} is not a backbone. For a tuned model, name its folder with --run.")
         architecture, shape = metadata.get("encoder", "PointBERT"), json.loads(metadata["shape"])
-        return Backbone(name, path, architecture, shape, checkpoints.widened(state), openai_clip(device, half), engine)
+        return Backbone(name, path, architecture, shape, checkpoints.widened(state), openai_clip(device), engine)
 
     checkpoint = checkpoints.read_checkpoint(path)
     state = checkpoints.point_encoder(checkpoint, path)
     shape = checkpoints.shape_of(state, path)
     if shape["dim"] == 1280:
-        return Backbone(name, path, "PointBERT", shape, state, big_clip(device, half), engine, points=10_000)
+        return Backbone(name, path, "PointBERT", shape, state, big_clip(device, quick), engine, points=10_000)
     if shape["dim"] != 512:
         raise UserError(f"{path} embeds in {shape['dim']} dimensions. ULIP's checkpoints use 512 or 1280.")
 
@@ -111,7 +112,7 @@ def open_backbone(name: str, source: Source) -> Backbone:
         beside = path.with_name(SLIP[2])
         return [beside if beside.exists() else _fetch(SLIP, source.data_root), path]
 
-    return Backbone(name, path, "PointBERT", shape, state, SlipTowers(tower_files, device, half), engine)
+    return Backbone(name, path, "PointBERT", shape, state, SlipTowers(tower_files, device), engine)
 
 
 def save_backbone(path: Path, encoder: nn.Module, shape: dict[str, int]) -> None:

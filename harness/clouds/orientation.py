@@ -47,7 +47,7 @@ def likeliest(evidences: Sequence[np.ndarray], suffix: str) -> str:
 
 
 def levelling(normal: np.ndarray) -> tuple[str, np.ndarray]:
-    """The axis nearest to a floor's normal, and the least rotation, as `xyz @ rotation`, that takes the normal there."""
+    """The axis nearest to a floor's normal, and the least rotation that takes the normal there, as `xyz @ it`."""
     nearest = int(np.argmax(DIRECTIONS @ normal))
     skew = np.outer(normal, DIRECTIONS[nearest]) - np.outer(DIRECTIONS[nearest], normal)
     return AXES[nearest], np.eye(3) + skew + skew @ skew / (1 + DIRECTIONS[nearest] @ normal)

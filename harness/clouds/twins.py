@@ -5,7 +5,9 @@ import numpy as np
 from .shapes import Shape
 from .strays import distinct
 
-WAVES = np.random.RandomState(0).normal(0, 2, (4, 12)).astype(np.float32)  # a direction and a phase each; runs store these
+WAVES = (
+    np.random.RandomState(0).normal(0, 2, (4, 12)).astype(np.float32)
+)  # a direction and a phase each; runs store these
 
 
 def signature(shape: Shape, finite: np.ndarray) -> np.ndarray:

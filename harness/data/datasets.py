@@ -15,8 +15,8 @@ from ..clouds.sampling import GREY, ball_around, upright
 from ..errors import UserError
 from . import corruptions
 from .benchmarks import BENCHMARKS
-from .own_files import OwnFiles
 from .layouts import reading
+from .own_files import OwnFiles
 from .sources import Source, locate
 
 DEMO = Path(__file__).parents[2] / "demo" / "scans.npz"

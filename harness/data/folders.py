@@ -99,10 +99,14 @@ class ClassFolders:
         if len(splits) < len(tops):  # among other folders, a train/ with none of its own is the vehicle
             lone = list(splits.values()) == ["train"]
             splits = {
-                top: split for top, split in splits.items() if split != "train" or (not lone and _folders_in(self.top / top))
+                top: split
+                for top, split in splits.items()
+                if split != "train" or (not lone and _folders_in(self.top / top))
             }
         beside = [] if "train" in splits.values() else [top for top in tops if top not in splits]
-        folders: dict[str, tuple[str | None, str]] = {top: (None, name) for top, name in self._named("", beside).items()}
+        folders: dict[str, tuple[str | None, str]] = {
+            top: (None, name) for top, name in self._named("", beside).items()
+        }
         for top, split in splits.items():
             inside = self._named(f"{top}/", _folders_in(self.top / top))
             if beside and not inside and any(file.startswith(f"{top}/") for file in filter(is_shape, self.files)):

@@ -33,7 +33,9 @@ class OwnFiles:
         files, signatures = list(clouds), np.stack([np.asarray(cloud.signature) for cloud in clouds.values()])
         labels = {file: label for split in self.folders.labels.values() for file, label in split.items()}
         copies = {}
-        for first, second in ((files[a], files[b]) for a, b in twins.pairs(signatures, signatures, self.sized) if a < b):
+        for first, second in (
+            (files[a], files[b]) for a, b in twins.pairs(signatures, signatures, self.sized) if a < b
+        ):
             if labels[first] != labels[second]:
                 raise UserError(f"{first} and {second} in {self.folders.top} are one shape in two classes. Remove one.")
             copies[second] = first

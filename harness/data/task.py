@@ -96,7 +96,9 @@ class Part:
     def identity(self) -> str:
         """Taking it finds a bad file before training starts."""
         batches = self.batches(256, torch.device("cpu"), "reading")
-        return digest(self.labels, [digest(batch.clouds, batch.sizes.nan_to_num().round(decimals=4)) for batch in batches])
+        return digest(
+            self.labels, [digest(batch.clouds, batch.sizes.nan_to_num().round(decimals=4)) for batch in batches]
+        )
 
 
 class Task:

@@ -11,8 +11,8 @@ from ..errors import UserError
 from ..runs import predictions
 from ..runs.folder import RESULTS, Results, read_results
 from ..runs.identity import is_other_seed
-from ..terminal import tell
 from ..storage import write_text
+from ..terminal import tell
 from . import comparisons, published
 
 PLANS = "tables"  # the sub-folder in which a sweep lists the runs behind each cell

@@ -1,136 +1,167 @@
-"""`predict` and `embed` from files to output. A bad file costs no other its result."""
+"""What `predict` and `embed` take in, and the record that is made of each answer."""
 
-import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...prompts import lookup
 from .. import settings
-from ..backbones.weights import Backbone
+from ..clouds import Cloud, prepare
 from ..clouds.formats import SUFFIXES
-from ..clouds.sampling import GREY, Cloud, load_cloud
-from ..data.task import prompts_for
-from ..devices import slices
+from ..clouds.sampling import GREY
+from ..data import prompts
+from ..data.folders import files_in, is_shape
+from ..data.task import Objects, handling_of, sentences_for
 from ..errors import UserError
-from ..storage import atomic, digest
 from ..terminal import progress, say
-from .run import Saved
+from . import familiarity
+from .folder import FromRun, Saved
 
 TOP = 5
+NEARLY = 0.1  # how far a part or a noisy copy of a normalised cloud may be from centred and of radius 1
 
 
-def checked(clouds: Tensor, backbone: Backbone) -> Tensor:
-    """A caller's clouds as the encoder takes them: (B, N, 6) in fp32 on its device."""
-    clouds, fewest = torch.as_tensor(clouds), backbone.shape["group_size"]
+@dataclass(frozen=True, kw_only=True)
+class Files(FromRun, settings.Reading):
+    files: tuple[Path, ...]  # clouds or meshes, or folders of them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labelling(Files, settings.Naming):
+    classes: str | None = None  # names with commas between them; by default the run's, or ModelNet40's
+    json: bool = False  # print one JSON object a line
+    csv: bool = False  # print a table, with each object's centre and size in the file's own coordinates
+    pictures: Path | None = None  # a folder for a picture of each cloud as the model sees it, with the top classes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Files):
+    """Write one unit-length embedding for each file, in the files' order."""
+
+    out: Path = Path("embeddings.npy")
+
+
+def checked(clouds: Tensor, device: torch.device) -> Tensor:
+    """A caller's clouds as the encoder takes them: (B, N, 6) in fp32 on its device, centred in the unit ball."""
+    clouds = torch.as_tensor(clouds)
     if clouds.ndim != 3 or clouds.shape[2] not in (3, 6) or not len(clouds):
         raise UserError(f"Expected clouds of shape (B, N, 3) or (B, N, 6), got {tuple(clouds.shape)}.")
-    if not fewest <= clouds.shape[1] <= settings.MOST_POINTS:
-        raise UserError(f"A cloud needs {fewest} to {settings.MOST_POINTS:,} points, got {clouds.shape[1]:,}.")
-    clouds = clouds.to(device=backbone.device, dtype=torch.float32)
-    if not (radius := clouds[..., :3].norm(dim=2).max().item()) <= 2:
-        raise UserError(f"Clouds must be finite, centred and in the unit ball, but a point lies at radius {radius:g}.")
-    return torch.nn.functional.pad(clouds, (0, 6 - clouds.shape[2]), value=GREY)
+    if not settings.FEWEST_POINTS <= clouds.shape[1] <= settings.MOST_POINTS:
+        raise UserError(
+            f"A cloud needs {settings.FEWEST_POINTS} to {settings.MOST_POINTS:,} points, got {clouds.shape[1]:,}."
+        )
+    clouds = clouds if clouds.dtype == torch.float64 else clouds.float()  # map coordinates need all their digits
+    xyz, rgb = clouds[..., :3], F.pad(clouds[..., 3:], (0, 6 - clouds.shape[2]), value=GREY)
+    centred = xyz - xyz.mean(1, keepdim=True)
+    radius = centred.norm(dim=2).amax(1)
+    if not (radius.isfinite() & (radius > 0)).all():
+        raise UserError("Every cloud must be finite and have some extent. `predict` drops rows of NaN for you.")
+    off_centre = torch.minimum(xyz.mean(1).norm(dim=1), (xyz.amin(1) + xyz.amax(1)).norm(dim=1) / 2)
+    fine = (off_centre < NEARLY) & (
+        (xyz.norm(dim=2).amax(1) - 1).abs() < 2.5 * NEARLY
+    )  # a view is up to 1.2 times as large
+    xyz = xyz.where(fine[:, None, None], centred / radius[:, None, None])
+    return torch.cat([xyz, rgb], dim=2).float().to(device)
 
 
-def classes_and_prompts(config: Any, run: Saved | None) -> tuple[list[str], list[list[str]]]:
-    shipped = run.results["prompt_list"] if run else "modelnet40"
+def classes_and_prompts(config: Labelling, run: Saved | None) -> tuple[list[str], list[list[str]]]:
     if config.classes is not None:
-        classes = [name.strip() for name in config.classes.split(",") if name.strip()]
+        given = config.classes.split(",") if isinstance(config.classes, str) else config.classes
+        classes = [name.strip() for name in given if name.strip()]
     elif run:
         classes = run.classes
     else:
         file = Path(config.prompts)
-        classes = list(
-            lookup.read_prompts(file if file.is_file() else Path(lookup.__file__).with_name("modelnet40.json"))
-        )
-    known = {lookup.key(name): name for name in run.classes} if run else {}
-    classes = [known.get(lookup.key(name), name) for name in classes]
-    if len({lookup.key(name) for name in classes}) < max(2, len(classes)):
+        classes = list(prompts.read_prompts(file if file.is_file() else prompts.SHIPPED / "modelnet40.json"))
+    known = {prompts.key(name): name for name in run.classes} if run else {}
+    classes = [known.get(prompts.key(name), name) for name in classes]
+    if len(set(map(prompts.key, classes))) < max(2, len(classes)):
         raise UserError("--classes needs two or more different names with commas between them, such as chair,table.")
     # Shipped sentences are for the shipped list as a whole: among other names, their synonyms could name a rival.
-    prompts = prompts_for(classes, shipped if run or config.classes is None else None, config, run)
-    return classes, [sentences[: config.prompts_per_class] for sentences in prompts]
+    shipped = run.past.prompt_list if run else "modelnet40" if config.classes is None else None
+    sentences = sentences_for(classes, shipped, config, run.past if run else None)
+    return classes, [each[: config.prompts_per_class] for each in sentences]
+
+
+class Batch(NamedTuple):
+    places: list[int]  # among the reader's sources
+    files: list[Path | None]
+    clouds: list[Cloud]
+    objects: Objects
 
 
 class Reader:
-    """Yields batches of the files that load, and reports each that does not."""
+    """Files, folders of files and arrays, as batches of clouds.
 
-    def __init__(self, config: Any) -> None:
-        self.config, self.failed = config, 0
-        self.paths = [
-            file for path in map(Path, config.files) for file in (_shapes_in(path) if path.is_dir() else [path])
-        ]
-        if not self.paths:
+    A bad one raises a UserError. In a `with` block it is reported and costs no other its result, and the status is 1.
+    """
+
+    def __init__(self, shapes: Sequence[Any], config: settings.Reading, run: Saved | None) -> None:
+        if isinstance(shapes, str | os.PathLike) or getattr(shapes, "ndim", None) == 2:
+            shapes = [shapes]
+        self.points, self.handling = config.points, handling_of(config, run.past if run else None)
+        self.sources = [source for shape in shapes for source in _sources(shape)]
+        self.failed: int | None = None
+        if not self.sources:
             raise UserError(f"No files to read. Name some, or a folder that holds {' '.join(sorted(SUFFIXES))}.")
 
-    def __iter__(self) -> Iterator[tuple[dict[int, Cloud], Tensor]]:
-        numbered = list(enumerate(self.paths))
-        for rows in progress(slices(len(numbered), 64), "files", unit_scale=64):
+    def batches(self, device: torch.device) -> Iterator[Batch]:
+        size = 64 if device.type == "cpu" else 256
+        for start in progress(range(0, len(self.sources), size), "files", unit_scale=size):
             clouds = {}
-            for index, path in numbered[rows]:
+            for place, source in enumerate(self.sources[start : start + size], start):
                 try:
-                    clouds[index] = load_cloud(path, self.config.points, self.config.up)
+                    clouds[place] = prepare(source, self.points, self.handling)
                 except UserError as error:
+                    if self.failed is None:
+                        raise error if isinstance(source, Path) else UserError(f"array {place}: {error}") from None
                     self.failed += 1
                     say(f"error: {error}")
             if clouds:
-                yield clouds, torch.from_numpy(np.stack([cloud.points for cloud in clouds.values()]))
+                files = [source if isinstance(source := self.sources[place], Path) else None for place in clouds]
+                points = torch.from_numpy(np.stack([cloud.points for cloud in clouds.values()])).to(device)
+                yield Batch(list(clouds), files, list(clouds.values()), Objects.of(points, list(clouds.values())))
 
-    def finish(self) -> None:
-        if self.failed and len(self.paths) > 1:
-            say(f"{self.failed} of {len(self.paths)} files could not be read.")
-        if self.failed:
+    def __enter__(self) -> Self:
+        self.failed = 0
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self.failed and not failure:
+            if len(self.sources) > 1:
+                say(f"{self.failed} of {len(self.sources)} files could not be read.")
             raise SystemExit(1)
 
 
-def _shapes_in(folder: Path) -> list[Path]:
-    from ..data.folders import COMPANION
-    from ..data.hub import Disk
-
-    names = Disk(folder).files()
-    return [folder / name for name in names if Path(name).suffix.lower() in SUFFIXES and not COMPANION.search(name)]
-
-
-def _notes(cloud: Cloud) -> str:
-    return f"{cloud.up} up" + (f", {cloud.dropped} rows of NaN dropped" if cloud.dropped else "")
+def _sources(shape: Any) -> list[Path | np.ndarray]:
+    if not isinstance(shape, str | os.PathLike):
+        return [shape.detach().cpu().double().numpy() if isinstance(shape, Tensor) else np.asarray(shape)]
+    path = Path(shape)
+    return [path / file for file in files_in(path) if is_shape(file)] if path.is_dir() else [path]
 
 
-def label_files(config: Any, classes: list[str], classify: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
-    reader = Reader(config)
-    for clouds, batch in reader:
-        labels, probabilities = (tensor.tolist() for tensor in classify(batch))
-        for (index, cloud), label, chances in zip(clouds.items(), labels, probabilities, strict=True):
-            path, rivals = reader.paths[index], sorted(range(len(classes)), key=lambda c: (c != label, -chances[c]))
-            top = [{"label": classes[c], "confidence": round(chances[c], 4)} for c in rivals[:TOP]]
-            if config.json:
-                print(json.dumps({"file": str(path), **top[0], "top": top, "up": cloud.up, "dropped": cloud.dropped}))
-            else:
-                others = ", ".join(f"{classes[c]} {chances[c]:.0%}" for c in rivals[1:3])
-                print(f"{path}: {classes[label]} {chances[label]:.0%} (then {others}; {_notes(cloud)})")
-            if config.pictures:
-                from . import plots
-
-                picture = config.pictures / f"{path.name}-{digest(str(path.resolve()))[:6]}.png"
-                plots.prediction(cloud.points, top, f"{path.name} ({_notes(cloud)})", picture)
-    reader.finish()
+def unknown(batch: Batch, run: Saved | None, untuned: Callable[[Tensor], Tensor]) -> list[bool]:
+    """Only a run that kept a record of its shots can tell."""
+    if run and run.known:
+        return familiarity.unknown(untuned(batch.objects.clouds).cpu(), run.known).tolist()
+    return [False] * len(batch.clouds)
 
 
-def embed_files(config: settings.Embedding, encode: Callable[[Tensor], Tensor]) -> None:
-    """The row of a file that cannot be read is NaN, so that every other row keeps its place."""
-    reader, rows = Reader(config), {}
-    if config.out.suffix != ".npy" or config.out.resolve() in {path.resolve() for path in reader.paths}:
-        raise UserError(f"--out must be a .npy file and none of the inputs, but it is {config.out}.")
-    for clouds, batch in reader:
-        for (index, cloud), embedding in zip(clouds.items(), encode(batch).cpu().numpy(), strict=True):
-            rows[index] = embedding
-            print(f"{index}\t{reader.paths[index]}\t{_notes(cloud)}")
-    if rows:
-        absent = np.full_like(next(iter(rows.values())), np.nan)
-        with atomic(config.out) as scratch:
-            np.save(scratch, np.stack([rows.get(index, absent) for index in range(len(reader.paths))]))
-    reader.finish()
+class Labelled(NamedTuple):
+    record: dict[str, Any]
+    cloud: Cloud
+
+
+def labelled(batch: Batch, classes: list[str], probabilities: Tensor, unknown: list[bool]) -> Iterator[Labelled]:
+    chances, ranks = (each[:, :TOP].tolist() for each in probabilities.sort(dim=1, descending=True, stable=True))
+    for row, (file, cloud) in enumerate(zip(batch.files, batch.clouds, strict=True)):
+        top = [{"label": classes[c], "confidence": round(p, 4)} for c, p in zip(ranks[row], chances[row], strict=True)]
+        record = {"file": file and str(file), **top[0], "unknown": unknown[row], "top": top}
+        record |= {"up": cloud.up, "dropped": cloud.dropped, "removed": cloud.removed}
+        yield Labelled(record | {"center": cloud.center.tolist(), "size": cloud.size.tolist()}, cloud)

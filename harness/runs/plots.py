@@ -72,7 +72,9 @@ def chances(axes: Any, names: Sequence[str], probabilities: Sequence[float], mar
     axes.spines["bottom"].set_visible(False)
 
 
-def prediction(cloud: np.ndarray, removed: np.ndarray, top: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
+def prediction(
+    cloud: np.ndarray, removed: np.ndarray, top: Sequence[Mapping[str, Any]], title: str, path: Path
+) -> None:
     with canvas(path, 8, 4) as figure:
         left, right = figure.subplots(1, 2)
         reach = max(1, np.linalg.norm(removed, axis=1).clip(max=2).max(initial=0))

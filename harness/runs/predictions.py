@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import harmonic_mean
@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor
 
 from ..data.task import Part
-from ..errors import UserError
 from ..storage import atomic
 
 # A spreadsheet would run a cell that starts like this, unless an apostrophe comes first.
@@ -22,7 +21,9 @@ COLUMNS = ("id", "part", "label", "prediction", "without_tta", "zero_shot", "con
 
 
 def csv_line(row: Iterable[object]) -> str:
-    csv.writer(line := io.StringIO()).writerow(FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in row)
+    csv.writer(line := io.StringIO()).writerow(
+        FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in row
+    )
     return line.getvalue().removesuffix("\r\n")
 
 
@@ -54,7 +55,9 @@ class Rows:
 
     def accuracy(self, column: str) -> dict[str, float] | None:
         """In percent for each part, with the harmonic mean of base and new. None where nothing was tested."""
-        return with_hm({part: 100 * right / count for part, (right, count) in self.tally("part", column).items()}) or None
+        return (
+            with_hm({part: 100 * right / count for part, (right, count) in self.tally("part", column).items()}) or None
+        )
 
     def write(self, path: Path) -> None:
         write_csv(path, [COLUMNS, *zip(*self.columns.values(), strict=True)])

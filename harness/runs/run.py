@@ -1,280 +1,202 @@
-"""A run's folder: what it holds, how a killed run resumes in it, and how it is opened again.
-
-results.json is written last, so a folder that has one is finished.
-"""
+"""A run in the making: it claims a folder, collects the predictions, and writes them when its block ends."""
 
 import json
-import math
 import platform
-import re
+import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...kernels.timing import time_call
-from .. import devices, settings
-from ..backbones.weights import NAMES, Backbone, open_backbone
+from ..backbones import Backbone
 from ..data.task import Part, Task
 from ..errors import UserError
-from ..storage import atomic, digest, read_tensors, write_tensors, write_text
-from ..terminal import progress, say
-from . import predictions
+from ..settings import Experiment
+from ..storage import atomic, write_tensors, write_text
+from ..terminal import say
+from . import familiarity, identity, predictions
+from .folder import (
+    CODE,
+    FORMAT,
+    PREDICTIONS,
+    PROGRESS,
+    RESULTS,
+    SUMMARY,
+    TENSORS,
+    Results,
+    Saved,
+    hash_of,
+    read_checked,
+    read_results,
+)
+from .journal import Journal, read_progress
 
-FORMAT = 1
-HEAD = "head"  # its key among the tuned tensors
-RESULTS, TUNED, PROGRESS, PREDICTIONS = "results.json", "tuned.safetensors", "progress.pt", "predictions.csv"
-Results = dict[str, Any]
-
-
-def read_results(folder: Path) -> Results:
-    path = folder / RESULTS
-    if not path.exists():
-        state = "is unfinished. Repeat its `train` command" if (folder / PROGRESS).exists() else "is not a run's folder"
-        raise UserError(f"{folder} {state}: it has no {RESULTS}.")
-    try:
-        results = json.loads(path.read_text(encoding="utf-8"))
-        newer = results["format"] > FORMAT
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged, or ReFine3D did not write it: {error!r}") from error
-    if newer:
-        raise UserError(f"{path} has format {results['format']}, from a later ReFine3D. Upgrade to open it.")
-    return results
-
-
-@dataclass
-class Saved:
-    """What tuning left: the tensors that differ from the backbone's, and the record of how they came about."""
-
-    tuned: dict[str, Tensor]
-    results: Results
-    head: Tensor | None = None  # the classifier that `plus` fits to the shots
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return self.results["config"]
-
-    @property
-    def classes(self) -> list[str]:
-        return list(self.results["prompts"])
-
-    @property
-    def shot_ids(self) -> list[str]:
-        return self.results["shots"]["ids"]
-
-    def first_layer(self, depth: int) -> int:
-        """The first layer that tuning changed, or the last if it changed none."""
-        blocks = [re.match(r"blocks\.(\d+)", key) for key in self.tuned]
-        return min((int(block[1]) + 1 if block else 0 for block in blocks), default=depth)
-
-
-def open_source(source: str | Path | settings.Source, **options: Any) -> tuple[Backbone, Saved | None]:
-    if not isinstance(source, settings.Source):
-        is_run = str(source) not in NAMES and Path(source).is_dir()
-        source = settings.SavedModel(**{"run" if is_run else "backbone": str(source)}, **options)  # type: ignore[arg-type]
-    if not (folder := getattr(source, "run", None)):
-        return open_backbone(settings.backbone_name(source), source), None
-    results = read_results(folder)
-    if "shots" not in results:
-        raise UserError(f"{folder} holds an evaluation, not a tuned model. Name a folder that `train` wrote.")
-    tuned = read_tensors(folder / TUNED)[0]
-    if _digest(tuned) != results["hashes"]["tuned"]:
-        raise UserError(f"{folder / TUNED} is not the file that this run wrote. Restore it, or train again.")
-    backbone = open_backbone(source.backbone or results["backbone"], source)
-    if backbone.identity != results["hashes"]["backbone"]:
-        raise UserError(
-            f"{folder} was tuned from other weights than those of {backbone.name}. "
-            f"Name its own with --backbone; they were at {results['backbone']}."
-        )
-    return backbone, Saved(tuned, results, tuned.pop(HEAD, None))
-
-
-def _digest(tensors: dict[str, Tensor]) -> str:
-    return digest(sorted(tensors), *(tensors[key] for key in sorted(tensors)))
-
-
-class Log:
-    """The training loop's losses. Given a path, it also shows progress, saves each epoch and resumes."""
-
-    def __init__(self, path: Path | None = None, identity: str = "") -> None:
-        self.path, self.identity = path, identity
-        self.losses: list[float] = []
-        self.seconds, self._started = 0.0, time.perf_counter()
-        self._pending: list[Tensor] = []
-
-    def step(self, loss: Tensor) -> None:
-        self._pending.append(loss)  # read at the end of the epoch, so that a GPU is never kept waiting
-
-    def epochs(self, count: int, optimizer: torch.optim.Optimizer) -> Iterator[int]:
-        """The epochs that are still to do. Each is saved when the loop comes back for the next."""
-        tuned, done = optimizer.param_groups[0]["params"], 0
-        if self.path and self.path.exists():
-            saved = _read_progress(self.path)
-            done, self.losses, self._started = saved["epochs"], saved["losses"], self._started - saved["seconds"]
-            optimizer.load_state_dict(saved["optimizer"])
-            for parameter, value in zip(tuned, saved["tuned"], strict=True):
-                parameter.data.copy_(value)
-            say(f"Resuming after epoch {done}.")
-        bar: Any = progress(range(done, count), "training", total=count, initial=done) if self.path else range(count)
-        for epoch in bar:
-            yield epoch
-            losses, self._pending = torch.stack(self._pending).tolist(), []
-            if not (all(map(math.isfinite, losses)) and torch.stack([p.isfinite().all() for p in tuned]).all()):
-                raise UserError(f"The loss stopped being finite in epoch {epoch + 1}. Lower --lr or --momentum.")
-            self.losses += losses
-            if self.path:
-                bar.set_postfix(loss=statistics.mean(losses), refresh=False)
-                state: dict[str, Any] = {"tuned": [p.detach() for p in tuned], "optimizer": optimizer.state_dict()}
-                state |= {"identity": self.identity, "epochs": epoch + 1, "losses": self.losses}
-                with atomic(self.path) as scratch:
-                    torch.save(state | {"seconds": self.elapsed()}, scratch)
-
-    def elapsed(self) -> float:
-        return time.perf_counter() - self._started
-
-
-def _read_progress(path: Path) -> dict[str, Any]:
-    return torch.load(path, map_location="cpu", weights_only=True)
+EARLIER = "earlier"  # the sub-folder for runs that the same command made with other code, weights or precision
+FILES = (*TENSORS.values(), PREDICTIONS, SUMMARY, CODE, PROGRESS, RESULTS)
 
 
 class Run:
-    """Claims a folder for one experiment, collects its predictions, and writes them when the block ends."""
-
-    def __init__(self, config: Any, task: Task, backbone: Backbone, source: Saved | None = None) -> None:
+    def __init__(
+        self,
+        config: Experiment,
+        task: Task,
+        backbone: Backbone,
+        source: Saved | None = None,
+        pictures: str | None = None,
+    ) -> None:
         self.task, self.backbone, self.rows = task, backbone, predictions.Rows()
-        self.results = _describe(config, task, backbone, source)
-        setting = self.results["setting"]
-        words = [Path(config.data).name, Path(backbone.name).stem, task.protocol]
-        words += [f"{config.shots}shot", config.recipe, f"seed{config.seed}"] if task.trains else ["eval"]
-        self.folder = config.out or Path("runs") / "-".join([*filter(None, words), self.results["identity"][:6]])
+        self.has_tuning, self.finished = bool(task.training or source), False
+        self.results = _describe(config, task, backbone, source, pictures)
+        self.folder = config.out or config.out_root / identity.folder_name(config, self.results)
         self.results["folder"] = str(self.folder)
-        self.finished, self._milliseconds = False, 0.0
-        counts = [("shots", task.shots)] if task.trains else []
-        counts += [(f"{part.name} {config.split} shapes", part) for part in task.parts]
-        sizes = ", ".join(f"{len(part.indices)} {what}" for what, part in counts)
-        say(f"{setting['backbone']} on {config.data}, {task.protocol}: {sizes}")
+        about = {key: self.results[key] for key in ("identity", "setting", "seed", "hashes")}
+        self.journal = Journal(self.folder / PROGRESS, about)
+
+        counts = [f"{len(task.shots.indices)} shots"] if task.training else []
+        scored = "shapes to cross-validate" if task.cross_validated else f"{config.split} shapes"
+        counts += [f"{len(part.indices)} {part.name} {scored}".replace(" all ", " ") for part in task.parts]
+        where = f"on {backbone.engine.hardware} in {self.results['precision']}"
+        say(f"{backbone.name} on {config.data}, {task.protocol}: {', '.join(counts)}; {where}")
 
     def __enter__(self) -> "Run":
         from filelock import FileLock, Timeout
 
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(self.folder / ".lock")
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout as error:
-            raise UserError(f"Another process is writing to {self.folder}. Wait, or choose another --out.") from error
-        try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(self.folder / ".lock", timeout=0))
+            except Timeout as error:
+                raise UserError(
+                    f"Another process is writing to {self.folder}. Wait, or choose another --out."
+                ) from error
             self._claim()
-        except UserError:
-            self._lock.release()
-            raise
+            self._lock = stack.pop_all()
         self._started = time.perf_counter()
         return self
 
     def _claim(self) -> None:
-        if (self.folder / RESULTS).exists():
-            earlier, self.finished = read_results(self.folder), True
-        elif (self.folder / PROGRESS).exists():
-            earlier = _read_progress(self.folder / PROGRESS)
-        else:
-            earlier = self.results
-        if earlier["identity"] != self.results["identity"]:
-            raise UserError(f"{self.folder} holds a run with other settings or other data. Choose another --out.")
-        if self.finished:
-            self.results = earlier | {"folder": str(self.folder)}
-            say(f"{self.folder} already holds this run.")
+        whole = (self.folder / RESULTS).exists()
+        earlier = read_results(self.folder) if whole else read_progress(self.folder / PROGRESS)
+        if earlier and earlier["identity"] != self.results["identity"]:
+            if _command(earlier) != _command(self.results):
+                raise UserError(f"{self.folder} holds a run with other settings or other data. Choose another --out.")
+            place = self._set_aside(earlier)
+            say(f"{self.folder} held a run of other code, prompts, weights or precision. It is now in {place}.")
+        elif earlier and whole:
+            try:
+                read_checked(self.folder, earlier)
+                if not (self.folder / PREDICTIONS).exists():
+                    raise UserError(f"{self.folder / PREDICTIONS} is gone.")
+            except UserError:
+                say(f"{self.folder} has a damaged or missing file, so the run is made again.")
+                (self.folder / RESULTS).unlink()
+            else:
+                self.results, self.finished = earlier | {"folder": str(self.folder)}, True
+                say(f"{self.folder} already holds this run.")
         for leftover in self.folder.glob(".partial-*"):
             leftover.unlink()
 
-    @contextmanager
-    def training(self) -> Iterator[Log]:
-        self.backbone.towers.unload()
-        log = Log(self.folder / PROGRESS, self.results["identity"])
-        with devices.repeatable(self.backbone.device):
-            yield log
-        self.results["losses"], self.results["seconds"]["train"] = log.losses, log.elapsed()
+    def _set_aside(self, earlier: Results) -> Path:
+        """Copy first and results.json last, then remove in the other order, so that a kill loses nothing."""
+        target = self.folder / EARLIER / earlier["identity"][:12]
+        present = [name for name in FILES if (self.folder / name).exists()]
+        for name in present:
+            with atomic(target / name) as scratch:
+                shutil.copyfile(self.folder / name, scratch)
+        for name in reversed(present):
+            (self.folder / name).unlink()
+        return target
 
-    def keep(self, state: dict[str, Tensor], head: Tensor | None) -> Saved:
-        """Save the tensors that differ from the backbone's."""
-        state = state if head is None else state | {HEAD: head}
-        original, state = self.backbone.state, {key: tensor.cpu().contiguous() for key, tensor in state.items()}
+    def keep(self, state: dict[str, Tensor], extras: dict[str, Tensor], untuned: Callable[[Tensor], Tensor]) -> None:
+        """Save the tensors that differ from the backbone's, and all that the run needs to stand alone."""
+        original, shots = self.backbone.state, self.task.shots
+        state = {key: tensor.cpu() for key, tensor in (state | extras).items()}
         tuned = {key: value for key, value in state.items() if key not in original or not value.equal(original[key])}
-        write_tensors(self.folder / TUNED, tuned, refine3d=str(FORMAT))
-        self.results["hashes"]["tuned"] = _digest(tuned)
-        return Saved(tuned, self.results, tuned.pop(HEAD, None))
+        known = familiarity.fit(untuned(shots.clouds).cpu(), shots.labels)
+        known["sentences"] = self.backbone.towers.encode_text([each for group in self.task.sentences for each in group])
+        if shots.files:
+            known["signatures"] = torch.from_numpy(np.stack([np.asarray(cloud.signature) for cloud in shots.files]))
+        for name, tensors in {"tuned": tuned, "classes": known}.items():
+            tensors = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+            write_tensors(self.folder / TENSORS[name], tensors, refine3d=str(FORMAT))
+            self.results["hashes"][name] = hash_of(tensors)
+        self.results["hashes"] |= {"encoder": self.backbone.encoder_identity, "towers": self.backbone.towers.identity}
+        self.results["losses"], self.results["seconds"]["train"] = self.journal.losses, self.journal.seconds
 
     def record(self, part: Part, prediction: Tensor, without_tta: Tensor, zero_shot: Tensor) -> None:
         self.rows.add(part, prediction=prediction, without_tta=without_tta, zero_shot=zero_shot)
 
     def time_one_sample(self, classify: Callable[..., object], *arguments: object) -> None:
         """Table 21's latency."""
-        times = [time_call(lambda: classify(*arguments), self.backbone.device) for _ in range(3)]
-        self.results["seconds"]["one_sample"] = statistics.median(times)
+        if "one_sample" not in self.results["seconds"]:
+            repeats = 3 if self.backbone.device.type == "cpu" else 15
+            times = [time_call(lambda: classify(*arguments), self.backbone.device) for _ in range(repeats)]
+            self.results["seconds"]["one_sample"] = statistics.median(times)
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        try:
+        with self._lock:
             if not (failure or self.finished):
                 self._write()
             if not failure:
                 (self.folder / PROGRESS).unlink(missing_ok=True)
-        finally:
-            self._lock.release()
 
     def _write(self) -> None:
         from . import plots
 
         columns = {"accuracy": "prediction", "without_tta": "without_tta", "zero_shot": "zero_shot"}
         self.results |= {key: self.rows.accuracy(column) for key, column in columns.items()}
+        self.results["interval"] = {part: predictions.interval(*each) for part, each in self.rows.tally("part").items()}
+        tally, shots = self.rows.tally("label"), Counter[int]()
+        shots.update(self.task.shots.labels.tolist() if self.task.training else ())
+        self.results["classes"] = {
+            name: dict(zip(("right", "tested", "shots"), (*tally.get(name, (0, 0)), shots[label]), strict=True))
+            for label, name in enumerate(self.task.classes)
+        }
         self.results["seconds"]["total"] = time.perf_counter() - self._started
         self.rows.write(self.folder / PREDICTIONS)
-        plots.run_summary(self.results.get("losses", []), self.rows, self.task.classes, self.folder / "summary.png")
+        plots.run_summary(self.results.get("losses", []), self.rows, self.task.classes, self.folder / SUMMARY)
+        write_text(self.folder / CODE, identity.SOURCE)
         results = {key: value for key, value in self.results.items() if key != "folder"}
         write_text(self.folder / RESULTS, json.dumps(results, indent=1) + "\n")
 
 
-def _describe(config: Any, task: Task, backbone: Backbone, source: Saved | None) -> Results:
+def _command(results: Results) -> object:
+    """What a user would have to change to ask for another run: a flag, or the data."""
+    setting = {key: value for key, value in results.get("setting", {}).items() if key not in ("precision", "data")}
+    return setting, results.get("seed"), results.get("hashes", {}).get("data")
+
+
+def _describe(
+    config: Experiment, task: Task, backbone: Backbone, source: Saved | None, pictures: str | None
+) -> Results:
     """Everything about a run that is known before it starts."""
-    hashes = {"data": task.identity, "prompts": digest(task.prompts), "backbone": backbone.identity}
-    resolved = {"backbone": backbone.name, "protocol": task.protocol}
-    # `setting` is the experiment in brief: how it departs from Table 1. Runs that share it differ only in their seed.
-    setting = settings.changed(config) | resolved
-    if source:
-        hashes["run"] = source.results["identity"]
-        trained = {key: value for key, value in source.results["setting"].items() if not hasattr(config, key)}
-        overridden = source.results["setting"].keys() - {*trained, "data", "protocol", "backbone"}
-        before = {key: source.results["setting"][key] for key in sorted(overridden)}
-        trained |= {f"trained_{key}": value for key, value in before.items() if value != setting.get(key)}
-        setting = trained | setting | {"trained_on": source.results["setting"]["data"]}
-        setting["trained_protocol"] = source.results["setting"]["protocol"]
-    elif not task.trains:
-        setting["shots"] = 0
-    setting.pop("seed", None)
-    # Files count by their content, so a run survives being moved together with its data.
-    by_content = {*settings.PLACES, "backbone", "data", "prompts"}
-    choices = {key: value for key, value in (settings.as_json(config) | resolved).items() if key not in by_content}
-    gpu = torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else None
     results = {
         "format": FORMAT,
-        "identity": digest(choices, hashes),
-        **dict.fromkeys(["accuracy", "without_tta", "zero_shot"]),
-        "setting": setting,
-        "official": task.official,
+        **dict.fromkeys(["accuracy", "without_tta", "zero_shot", "interval"]),
+        "setting": identity.setting_of(config, task, backbone, source),
+        "official": task.official and (not source or source.results["official"]),
+        "own_files": bool(task.data.own),
+        "cross_validated": task.cross_validated,
         "backbone": backbone.name,
-        "seed": config.seed if task.trains else source and source.results["seed"],
-        "config": settings.as_json(config) | {"protocol": task.protocol, "data_root": str(config.data_root.resolve())},
-        "hashes": hashes,
+        "seed": task.training.seed if task.training else source and source.results["seed"],
+        "config": config.as_json() | {"protocol": task.protocol, "data_root": str(config.data_root.resolve())},
+        **identity.identify(config, task, backbone, source, pictures),
         "versions": {"refine3d": _version(), "python": platform.python_version(), "torch": torch.__version__},
-        "device": gpu or str(backbone.device),
+        "device": backbone.engine.hardware,
+        "precision": identity.precision_of(task, backbone),
         "seconds": {},
     }
-    if task.trains:
+    if task.training:
         results["shots"] = {"indices": task.shots.indices, "ids": task.shots.ids}
+        results["handling"], results["sized"] = asdict(task.handling), config.sized
         results["prompt_list"] = task.data.prompts
         results["prompts"] = dict(zip(task.classes, task.sentences, strict=True))
     return results
