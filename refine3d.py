@@ -36,6 +36,7 @@ from refine3d.harness import cli, devices, runs, settings
 from refine3d.harness.backbones import Backbone
 from refine3d.harness.data.task import Objects, Part, Task
 from refine3d.harness.errors import UserError as UserError
+from refine3d.harness.replay import replayed
 from refine3d.harness.runs import inference, output
 from refine3d.kernels import pointnet
 from refine3d.kernels.augment import augment
@@ -169,7 +170,10 @@ class Block(nn.Module):
     def attention(self, x: Tensor) -> Tensor:
         heads = self.qkv(x).unflatten(2, (-1, self.HEAD_WIDTH)).transpose(1, 2)  # (B, 3 * heads, T, HEAD_WIDTH)
         q, k, v = heads.chunk(3, dim=1)
-        attended = F.scaled_dot_product_attention(q, k, v)  # softmax(q k^T / sqrt(HEAD_WIDTH)) v
+        if q.is_cpu and q.dtype == torch.bfloat16:  # the one case in which the formula beats PyTorch's fused kernel
+            attended = (q / math.sqrt(self.HEAD_WIDTH) @ k.mT).softmax(-1) @ v
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v)
         return self.proj(attended.transpose(1, 2).flatten(2))  # the heads side by side again: (B, T, W)
 
 
@@ -297,6 +301,7 @@ class Model:
 
 
 @torch.no_grad()
+@replayed
 def embed(models: Sequence[Model], clouds: Tensor) -> Tensor:
     """z_P under a tuned model, and under others that share its frozen layers, which run once. -> (models, B, D)"""
     features = models[0].below(clouds, models[0].frozen)

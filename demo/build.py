@@ -42,7 +42,9 @@ def build(furniture: Path = Path("/usr/share/sweethome3d/furniture"), steps: int
         encoder, needle = pretrain.pretrain(meshes, corpus.procedural(), steps, devices.pick())
         write_tensors(weights.BUNDLED["small"], encoder.half().cpu().state_dict(), shape=json.dumps(pretrain.SHAPE))
         with atomic(compass.WEIGHTS) as scratch:
-            np.savez(scratch, allow_pickle=False, **{key: each.detach().half().cpu().numpy() for key, each in needle.items()})
+            np.savez(
+                scratch, allow_pickle=False, **{key: each.detach().half().cpu().numpy() for key, each in needle.items()}
+            )
     ship_renders_and_embeddings(clip)
 
 

@@ -1,17 +1,18 @@
 """Times the whole method against the plain PyTorch oracle, with full-size weights: `python -m tests.benchmark`."""
 
 import argparse
+import importlib.util
+import sys
 from functools import partial
 
 import torch
 
 import refine3d
 from refine3d.harness import devices
-from refine3d.harness.runs import run as runs
 from refine3d.kernels.benchmark import columns, parse_shape, print_row
 from refine3d.kernels.timing import compare, machine, matmul_rate
 from tests import oracle
-from tests.stand_in_model import SMALL, load_state, sphere, targets, ulip_state
+from tests.stand_in_model import SMALL, fine_tuned, load_state, shots_of, sphere, ulip_state
 
 POINTS = (1024, 2048, 8192, 10_000)
 UNTUNED = ["3x777", "7x3001"]
@@ -42,7 +43,8 @@ class Baseline:
     def forward(self, clouds):
         return torch.cat([self.embed(piece) for piece in clouds.split(self.piece)])
 
-    def train(self, clouds, labels, z_text, z_image, config):
+    def train(self, shots, config):
+        (clouds, _), labels, (_, z_text), z_image = shots
         optimizer = torch.optim.SGD(self.tuned, config.lr, config.momentum, weight_decay=config.weight_decay)
         for _ in range(config.epochs):
             for batch in torch.randperm(len(clouds), device=clouds.device).split(config.batch_size):
@@ -60,9 +62,26 @@ class Baseline:
         return votes[confidence.topk(3).indices].mode().values
 
 
+def openvino_forward(baseline, clouds, precision):
+    """The oracle's layers under OpenVINO, a cloud at a time. It is given the patches, so grouping is not counted."""
+    sys.modules["openvino_telemetry"] = None  # or converting a model would be reported to its makers
+    import openvino
+
+    class Layers(torch.nn.Module):
+        def forward(self, patches, centers):
+            return plain.layers(patches, centers)
+
+    plain = oracle.Oracle({key: w.detach() for key, w in baseline.model.w.items()}, fused_attention=True)
+    inputs = [oracle.group(cloud, plain.groups, plain.group_size) for cloud in clouds.split(1)]
+    graph = openvino.convert_model(Layers(), example_input=inputs[0], input=[each.shape for each in inputs[0]])
+    hints = {"INFERENCE_PRECISION_HINT": precision.replace("fp", "f"), "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    compiled = openvino.compile_model(graph, "CPU", hints)
+    return lambda: [compiled([each.numpy() for each in pair]) for pair in inputs]
+
+
 def operations(encoder):
     """The floating-point operations of our matrix products in the patch encoder, and in one block."""
-    hidden, tokens, width = encoder.patches.fc1.out_features, encoder.groups + 1, encoder.width
+    hidden, tokens, width = encoder.patches.fc1.out_features, encoder.groups + 1, encoder.patches.out.out_features
     return 2 * encoder.groups * encoder.group_size * 14 * hidden**2, 2 * tokens * (12 * width**2 + 2 * tokens * width)
 
 
@@ -73,6 +92,7 @@ def main(argv=None):
         "--sizes", nargs="+", type=parse_shape, metavar="BATCHxPOINTS", help="only these forward passes"
     )
     parser.add_argument("--seconds", type=float, default=3, help="the least time spent on a row")
+    parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
     parser.add_argument("--quick", action="store_true", help="a small model at small sizes, to see that it runs")
     args = parser.parse_args(argv)
     device, seconds = devices.pick(args.device), 0 if args.quick else args.seconds
@@ -81,13 +101,15 @@ def main(argv=None):
     state, groups = (ulip_state(**SMALL), 16) if args.quick else (ulip_state(), 512)
 
     devices.keep_freed_memory()  # as the commands do; the baseline gains from it too
-    model = load_state(state, groups, device=args.device)
+    model = load_state(state, groups, args.device, args.precision)
     baselines = {"baseline": Baseline(state, device, groups)}
-    baselines |= {"bf16 baseline": Baseline(state, device, groups, mixed=True)} if on_gpu or args.quick else {}
-    rate = matmul_rate(device, torch.bfloat16 if on_gpu else torch.float32, seconds / 3)
+    precision = model.backbone.engine.precision
+    if precision == "bf16" or args.quick:
+        baselines["bf16 baseline"] = Baseline(state, device, groups, mixed=True)
+    rate = matmul_rate(device, devices.DTYPES[precision], seconds / 3)
     patches, block = operations(model.encoder)
     forward = patches + len(model.encoder.blocks) * block
-    print(f"{machine(device)}; matmul at {rate / 1e9:,.0f} GFLOP/s\n")
+    print(f"{machine(device)}; {precision} matmul at {rate / 1e9:,.0f} GFLOP/s\n")
     rows = []
 
     def against(ours, method, *arguments):
@@ -99,25 +121,25 @@ def main(argv=None):
         print_row({"what": name} | columns(results) | {"share of matmul rate": f"{share:.0%}"}, header=not rows)
         rows.append(name)
 
-    def tune(*arguments):
-        with devices.repeatable(device):
-            refine3d.fine_tune(model, *arguments, runs.Log())
-
     def training(name, objects, views, epochs, views_once=False):
-        inputs = [tensor.to(device) for tensor in (sphere(objects, 1024), *targets(objects))]
+        inputs = [shots_of(sphere(objects, 1024), device)]
         configs = [refine3d.Config(data="", views=views, views_once=views_once, epochs=n, lr=1e-5) for n in (epochs, 1)]
-        whole, one_epoch = (against(partial(tune, *inputs, each), Baseline.train, *inputs, each) for each in configs)
+        whole, one_epoch = (
+            against(partial(fine_tuned, model, *inputs, each), Baseline.train, *inputs, each) for each in configs
+        )
         work = objects * views * ((forward - block) * (1 if views_once else epochs) + 3 * block * epochs)
         row(f"{name}, {objects} objects x {views} views", work, whole, one_epoch)
 
     for batch, points, *_ in args.sizes or map(parse_shape, forwards):
         x = sphere(batch, points).to(device)
         contenders = against(partial(model.encode_points, x), Baseline.forward, x)
+        if not (on_gpu or args.quick) and importlib.util.find_spec("openvino"):
+            contenders["OpenVINO"] = openvino_forward(baselines["baseline"], x, precision)
         row(f"forward, {batch} x {points:,} points", batch * forward, contenders)
     if not args.sizes:
-        cloud, z_text = sphere(1, 1024).to(device), targets(1)[1].to(device)
-        ours = partial(refine3d.classify, model, cloud, list("abcd"), z_text, refine3d.Inference())
-        row("one sample with 5-view TTA", 5 * forward, against(ours, Baseline.classify, cloud, z_text))
+        one, _, classes, _ = shots_of(sphere(1, 1024), device)
+        ours = partial(refine3d.classify, model, one, classes, refine3d.Inference())
+        row("one sample with 5-view TTA", 5 * forward, against(ours, Baseline.classify, one.clouds, classes.z_text))
         training("training step", *step, epochs=1)
         training("20 epochs, views drawn once", *run, epochs=20, views_once=True)
         if on_gpu:

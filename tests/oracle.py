@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from refine3d.kernels.baseline import augment as augment
-from refine3d.kernels.baseline import group
+from refine3d.kernels.baseline import group as group
 
 
 class Oracle:
@@ -41,11 +41,13 @@ class Oracle:
 
     def __call__(self, clouds):
         """Unit embeddings. Autograd records nothing before the first tensor that `tune` marked."""
-        patches, centers = group(clouds, self.groups, self.group_size)
+        return self.layers(*group(clouds, self.groups, self.group_size))
+
+    def layers(self, patches, centers):
         x = self.convolutions("encoder.first_conv", patches.flatten(0, 1).mT)
         x = torch.cat([x.max(2, keepdim=True).values.expand_as(x), x], 1)
         x = self.convolutions("encoder.second_conv", x).max(2).values
-        x = self.layer(F.linear, "reduce_dim", x.view(len(clouds), self.groups, -1))
+        x = self.layer(F.linear, "reduce_dim", x.view(len(centers), self.groups, -1))
         position = self.layer(F.linear, "pos_embed.2", F.gelu(self.layer(F.linear, "pos_embed.0", centers)))
         x = torch.cat([self.w["cls_token"].expand(len(x), -1, -1), x], 1)
         position = torch.cat([self.w["cls_pos"].expand(len(x), -1, -1), position], 1)

@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 import warnings
-from pathlib import Path
+from pathlib import Path, PosixPath
 from unittest import mock
 
 import numpy as np
@@ -52,9 +52,10 @@ def ulip_state(channels=3, hidden=128, width=384, depth=12, dim=512):
 
 
 def save_checkpoint(state, path):
-    """As ULIP's training script does: with its arguments, and an optimizer whose rate is a scalar of NumPy 1."""
+    """As ULIP and SLIP do: with arguments that hold a path, and an optimizer whose rate is a scalar of NumPy 1."""
     optimizer = {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": [{"lr": np.float64(3e-3)}]}
-    saved = {"epoch": "last", "state_dict": state, "optimizer": optimizer, "args": argparse.Namespace(npoints=8192)}
+    arguments = argparse.Namespace(npoints=8192, output_dir=PosixPath("/checkpoint/experiments/%j"))
+    saved = {"epoch": "last", "state_dict": state, "optimizer": optimizer, "args": arguments}
     path.parent.mkdir(parents=True, exist_ok=True)
     scalar = np.float64().__reduce__()[0]
     module, scalar.__module__ = scalar.__module__, "numpy.core.multiarray"
@@ -64,11 +65,11 @@ def save_checkpoint(state, path):
     return path
 
 
-def load_state(state, groups=512, **options):
+def load_state(state, groups=512, device="cpu", precision="fp32"):
     """A model that came through the real loader."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        model = refine3d.load(save_checkpoint(state, Path(folder, "stand-in.pt")), **options)
-    model.encoder.groups = groups
+        model = refine3d.load(save_checkpoint(state, Path(folder, "stand-in.pt")), device=device, precision=precision)
+    model.encoder.groups = model.backbone.shape["groups"] = groups
     return model
 
 
@@ -76,13 +77,25 @@ def sphere(batch, points, seed=0):
     """Lumpy, different clouds in the unit ball."""
     generator = torch.Generator().manual_seed(seed)
     directions = F.normalize(torch.randn(batch, points, 3, generator=generator), dim=2)
-    return directions * torch.empty(batch, 1, 3).uniform_(0.3, 1, generator=generator)
+    clouds = directions * torch.empty(batch, 1, 3).uniform_(0.3, 1, generator=generator)
+    clouds -= clouds.mean(1, keepdim=True)
+    return clouds / clouds.norm(dim=2).amax(1)[:, None, None]
 
 
-def targets(objects, classes=4):
-    """Labels, class embeddings and render embeddings for `fine_tune`."""
-    z = F.normalize(torch.randn(classes + objects, 512, generator=torch.Generator().manual_seed(1)), dim=1)
-    return torch.arange(objects) % classes, z[:classes], z[classes:, None]
+def shots_of(clouds, device="cpu", renders=1):
+    """The clouds as shots of four classes, with random embeddings for their sentences and renders."""
+    z = F.normalize(torch.randn(4 + len(clouds) * renders, 512, generator=torch.Generator().manual_seed(1)), dim=1)
+    z, labels = z.to(device), torch.arange(len(clouds), device=device) % 4
+    classes = refine3d.Classes(list("abcd"), z[:4])
+    return refine3d.Shots(refine3d.Objects.of(clouds.to(device)), labels, classes, z[4:].view(-1, renders, 512))
+
+
+def fine_tuned(model, shots, config):
+    """Tunes the model in place, and gives the losses."""
+    journal = refine3d.runs.Journal()
+    with model.backbone.engine.training():
+        refine3d.fine_tune(model, shots, config, journal)
+    return journal.losses
 
 
 class HashTowers(Towers):

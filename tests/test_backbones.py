@@ -4,6 +4,10 @@ import dataclasses
 import json
 import os
 import zipfile
+from collections import defaultdict, deque
+from datetime import datetime
+from decimal import Decimal
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,7 +17,7 @@ from PIL import Image
 
 import refine3d
 from refine3d import UserError
-from refine3d.harness.backbones import weights as backbones
+from refine3d.harness.backbones import checkpoints
 from tests import stand_in_data
 from tests.stand_in_hub import serve
 from tests.stand_in_model import SMALL, save_checkpoint, ulip_state
@@ -24,7 +28,7 @@ REPO = "auniquesun/Point-PRC"
 
 def test_towers_match_ulips_own_code(shared, seeded_state, tmp_path):
     expected, path = np.load(shared / "parity/expected.npz"), save_checkpoint(seeded_state("xyz"), tmp_path / "all.pt")
-    model = refine3d.load(path)
+    model = refine3d.load(path, precision="fp32")
     assert error(model.encode_text(expected["prompts"].tolist()), expected["embedding_text"]) < 2e-5
     assert error(model.encode_image(list(map(Image.fromarray, expected["images"]))), expected["embedding_image"]) < 2e-5
     path.unlink()
@@ -40,8 +44,8 @@ def test_the_papers_command_downloads_what_it_needs_and_then_works_offline(seede
     save_checkpoint(slip, weights / "ulip/image-text-encoder/slip_base_100ep.pt")
     monkeypatch.setenv("REFINE3D_CACHE", str(tmp_path / "cache"))
 
-    shape = backbones._shape  # 8 patches and not 512, or the 20 epochs would take minutes
-    with mock.patch.object(backbones, "_shape", lambda *given: shape(*given) | {"groups": 8}), serve(repos) as hub:
+    shape = checkpoints.shape_of  # 8 patches and not 512, or the 20 epochs would take minutes
+    with mock.patch.object(checkpoints, "shape_of", lambda *given: shape(*given) | {"groups": 8}), serve(repos) as hub:
         output = cli("train", "--data", "sonn_pb", "--shots", "16")
         fetched = sorted(path.rpartition("/")[2] for path in hub.downloaded)
         hub.status = 403
@@ -62,7 +66,7 @@ def test_without_a_hub_it_says_which_file_to_put_where(tmp_path, monkeypatch):
         hub.status = 403
         refine3d.load("ulip2", data_root=tmp_path)
     save_checkpoint(ulip_state(**SMALL), tmp_path / "checkpoints/pointbert_ulip2.pt")
-    assert refine3d.load("ulip2", data_root=tmp_path).encoder.width == 64
+    assert refine3d.load("ulip2", data_root=tmp_path).backbone.shape["width"] == 64
 
 
 def test_variants_are_told_by_shape(tmp_path):
@@ -70,7 +74,7 @@ def test_variants_are_told_by_shape(tmp_path):
     assert b"numpy.core.multiarray" in zipfile.ZipFile(path).read("any name/data.pkl")
     model = refine3d.load(path)
     assert (model.encoder.channels, len(model.encoder.blocks)) == (6, 18)
-    assert model.backbone.towers.architecture == "ViT-bigG-14"
+    assert model.backbone.towers.architecture == "ViT-bigG-14" and model.backbone.points == 10_000
 
 
 def without(state, part):
@@ -109,11 +113,43 @@ class MakesFolder:
         return os.mkdir, (self.path,)
 
 
-def test_a_checkpoint_cannot_run_code(tmp_path):
-    torch.save({"state_dict": {}, "args": MakesFolder(str(tmp_path / "ran"))}, tmp_path / "code.pt")
-    with pytest.raises(UserError, match="could run code"):
-        refine3d.load(tmp_path / "code.pt")
+class Options(dict):
+    pass
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_no_pickled_object_stops_a_load_or_runs_code(tmp_path, zipped, protocol):
+    harmless = [Path("a"), {1, 2}, Options(a=1), deque([1]), defaultdict(list, a=[]), np.ones(3), np.int32(1), print]
+    harmless += [datetime.now(), torch.device("cpu"), torch.float16, torch.nn.Linear(2, 2).weight, Decimal(1), b"\xff"]
+    state = ulip_state(**SMALL)
+    saved = {"args": [*harmless, MakesFolder(str(tmp_path / "ran"))], "state_dict": state}
+    torch.save(saved, tmp_path / "odd.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    assert refine3d.load(tmp_path / "odd.pt").backbone.state["norm.bias"].equal(state["module.point_encoder.norm.bias"])
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_program_is_not_run(tmp_path):
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "program.pt")
+    with mock.patch("torch.jit.load") as load, pytest.raises(UserError, match="TorchScript"):
+        refine3d.load(tmp_path / "program.pt")
+    assert not load.called
+
+
+def test_towers_are_merged_key_by_key_and_hashed_once(tmp_path):
+    slip = {"module.ln_final.bias": torch.zeros(2), "module.ln_final.weight": torch.zeros(2)}
+    save_checkpoint(slip, tmp_path / "slip_base_100ep.pt")
+    path = save_checkpoint(ulip_state(**SMALL) | {"module.ln_final.bias": torch.ones(2)}, tmp_path / "points.pt")
+    backbone = refine3d.load(path).backbone
+    merged = {key: tensor.tolist() for key, tensor in backbone.towers.read().items()}
+    assert merged == {"ln_final.bias": [1, 1], "ln_final.weight": [0, 0]}
+
+    identity = backbone.identity
+    with mock.patch("torch.Tensor.numpy", side_effect=AssertionError("hashed again")):
+        assert refine3d.load(path).backbone.identity == identity
+    save_checkpoint(slip | {"module.ln_final.weight": torch.ones(2)}, tmp_path / "slip_base_100ep.pt")
+    assert refine3d.load(path).backbone.identity != identity
 
 
 def test_an_unknown_backbone_is_never_replaced_by_another():

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial import KDTree
 
-from refine3d.harness.clouds.sampling import load_cloud, normalize, upright
+from refine3d.harness.clouds import Handling, load_cloud, prepare
+from refine3d.harness.clouds.sampling import normalize, upright
 from refine3d.harness.errors import UserError
 from tests.conftest import ROOT
 
@@ -39,7 +40,7 @@ def see(tmp_path_factory):
 
     def see(points, count=1024, up=None, **arrays):
         np.savez(path, points=points, **arrays)
-        return load_cloud(path, count, up)
+        return prepare(path, count, Handling(up, raw=True))
 
     return see
 
@@ -162,9 +163,9 @@ def test_what_is_not_a_shape_is_refused(see, points, arrays, cause):
         see(points, **arrays)
 
 
-def test_the_up_axis_is_the_argument_then_the_formats_then_y(see, tmp_path):
+def test_a_raw_files_up_axis_is_the_argument_then_the_formats_then_y(see, tmp_path):
     trimesh.creation.box([1, 1, 9]).export(path := tmp_path / "post.stl")
-    standing, lying = load_cloud(path, 256), load_cloud(path, 256, "y")
+    standing, lying = prepare(path, 256, Handling(raw=True)), load_cloud(path, 256, "y")
     assert (standing.up, lying.up, see(blob(50)).up) == ("z", "y", "y")
     assert (standing.points[:, :3].std(axis=0).argmax(), lying.points[:, :3].std(axis=0).argmax()) == (1, 2)
 
@@ -186,6 +187,6 @@ def test_upright_and_normalize_take_batches_and_keep_their_type():
 
 
 def test_no_library_is_imported_before_its_format_is_read():
-    code = "import sys, harness.clouds.sampling; print(*sys.modules)"
+    code = "import sys, harness.clouds; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
     assert not {"torch", "trimesh", "pandas", "h5py", "laspy", "pypcd4"} & set(imported.stdout.split())

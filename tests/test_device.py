@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import refine3d
-from refine3d.harness import devices
-from refine3d.harness.runs import run as runs
 from tests.oracle import Oracle
-from tests.stand_in_model import SMALL, load_state, sphere, targets, ulip_state
+from tests.stand_in_model import SMALL, fine_tuned, load_state, shots_of, sphere, ulip_state
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 TOLERANCE = {"fp32": 2e-5, "bf16": 2e-2}
@@ -28,7 +26,7 @@ def test_points_match_ulips_own_code(device, layout, inputs, shared, seeded_stat
     model = load_state(state, device=device, precision="fp32")
     for name in inputs:
         assert error(model.encode_points(expected[f"points_{name}"]), expected[f"embedding_{name}"]) < TOLERANCE["fp32"]
-    model.backbone.precision = "bf16"
+    model.backbone.engine.precision = "bf16"
     first = model.encode_points(expected[f"points_{inputs[0]}"][:1])
     assert 1e-4 < error(first, expected[f"embedding_{inputs[0]}"][:1]) < TOLERANCE["bf16"]
 
@@ -41,11 +39,9 @@ def test_points_match_the_oracle(device, precision):
 
 
 def losses(device, precision, **settings):
-    model, log = load_state(ulip_state(**SMALL), 16, device=device, precision=precision), runs.Log()
+    model = load_state(ulip_state(**SMALL), 16, device=device, precision=precision)
     config = refine3d.Config(data="", views=4, epochs=5, batch_size=4, **settings)
-    with devices.repeatable(model.backbone.device):
-        refine3d.fine_tune(model, *(tensor.to(device) for tensor in (sphere(8, 200), *targets(8))), config, log)
-    return log.losses
+    return fine_tuned(model, shots_of(sphere(8, 200), device), config)
 
 
 @pytest.mark.parametrize("settings", [{}, {"views_once": True}, {"tune": "all"}], ids=str)
@@ -56,3 +52,25 @@ def test_training_follows_the_cpu_and_repeats_exactly(device, settings):
     mixed = losses(device, "bf16", **settings)
     assert mixed == pytest.approx(reference, rel=5e-2)
     assert mixed == losses(device, "bf16", **settings)
+
+
+@pytest.mark.parametrize(("channels", "hidden", "count"), [(3, 128, 1001), (6, 128, 3), (3, 32, 130), (3, 8, 5)])
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), (torch.bfloat16, 1e-2)])
+def test_the_frozen_patch_encoder_is_the_plain_one(device, channels, hidden, count, precision, tolerance):
+    layer = load_state(ulip_state(channels, hidden, 64), device=device).encoder.patches
+    patches = torch.randn(1, count, 32, channels, generator=torch.Generator().manual_seed(0)).to(device) / 5
+    with torch.autocast(device, precision, enabled=bool(precision)):
+        quick = layer(patches)[0]
+    plain = layer.out(layer.plain(patches[0]))
+    assert ((quick - plain).norm(dim=1) / plain.norm(dim=1)).max() < tolerance
+
+
+def test_repeated_calls_follow_new_clouds_and_new_weights(device):
+    """On a GPU the later ones replay a recording."""
+    state = ulip_state(3, 32, 64)
+    model, fresh = (load_state(state, 24, device=device, precision="bf16") for _ in range(2))
+    results = [model.encode_points(sphere(2, 300, seed)) for seed in range(5)]
+    assert error(results[3], fresh.encode_points(sphere(2, 300, 3)).cpu()) < 1e-3 < error(results[3], results[4].cpu())
+    for each in model, fresh:
+        each.encoder.patches.fc2.weight.neg_()
+    assert error(model.encode_points(sphere(2, 300)), fresh.encode_points(sphere(2, 300)).cpu()) < 1e-3

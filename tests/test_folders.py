@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
+import trimesh
 
-from refine3d.harness.clouds.sampling import load_cloud
+from refine3d.harness.clouds import load_cloud
 from refine3d.harness.data.datasets import open_dataset
 from refine3d.harness.errors import UserError
 from tests import stand_in_data as toy
@@ -40,8 +41,32 @@ def test_without_splits_all_is_train_even_beside_a_class_called_train(tmp_path):
     assert contents(dataset, "train") == {"car/a.npy": "car", "car/2024/b.XYZ": "car", "train/a.npy": "train"}
     assert dataset.split("test") is None and dataset.split("val") is None
     split = dataset.split("train")
-    assert torch.equal(split.read([2])[0], torch.from_numpy(load_cloud(tmp_path / "train/a.npy", 64).points))
+    assert torch.equal(
+        split.read([2])[0], torch.from_numpy(load_cloud(tmp_path / "train/a.npy", 64, split.files[2].up).points)
+    )
     assert not split.official
+
+
+def test_a_test_folder_beside_the_classes_is_no_class(tmp_path):
+    dataset = make(tmp_path, "car/a.npy", "train/a.npy", "test/car/b.npy", "test/train/b.npy")
+    assert contents(dataset, "train") == {"car/a.npy": "car", "train/a.npy": "train"}
+    assert contents(dataset, "test") == {"test/car/b.npy": "car", "test/train/b.npy": "train"}
+
+
+def test_copies_are_told_by_content_and_left_out(tmp_path, capsys):
+    make(tmp_path, "cup/a.npy", "pot/a.npy", "test/cup/a.npy", "test/pot/")
+    xyz = np.load(tmp_path / "cup/a.npy")
+    np.savetxt(tmp_path / "test/cup/mm.xyz", xyz[::-1] * 1000 + 5e5, fmt="%.0f")
+    box = trimesh.creation.box((1, 2, 3))
+    box.export(tmp_path / "pot/box.obj")
+    box.export(tmp_path / "test/pot/same.stl")
+    trimesh.creation.box((1, 2, 3.1)).export(tmp_path / "test/pot/box.obj")
+    assert list(contents(make(tmp_path), "test")) == ["test/cup/a.npy", "test/pot/box.obj"]
+    assert "Left out 2 copies" in capsys.readouterr().err
+
+    np.save(tmp_path / "pot/b.npy", xyz.astype(np.float16))
+    with pytest.raises(UserError, match=r"cup/a\.npy and pot/b\.npy .* one shape in two classes"):
+        make(tmp_path).split("train")
 
 
 def test_a_text_cloud_is_not_mistaken_for_a_licence(tmp_path):
@@ -64,13 +89,13 @@ def test_spaces_capitals_and_accents(tmp_path):
 
 def test_stray_files_are_passed_over_and_one_line_tells_the_rest(tmp_path, capsys):
     strays = ".DS_Store", "README.txt", "__MACOSX/cup/a.ply", ".git/a.ply", "cup/._a.npy", "cup/.old/b.ply"
-    strays += "cup/Thumbs.db", "cup/ReadMe.txt", "cup/a.mtl", "cup/a.JPG", "cup/b.fbx"
+    strays += "cup/Thumbs.db", "cup/ReadMe.txt", "cup/a.mtl", "cup/a.JPG", "cup/b.blend"
     dataset = make(tmp_path, "cup/a.npy", "pot/test/a.npy", "pot/b.npy", *strays)
     np.save(tmp_path / "cup/a.npy", np.vstack([toy.shape("cup", "", 0, 100), np.full((7, 3), np.nan)]))
     assert list(contents(dataset, "train")) == ["cup/a.npy", "pot/b.npy"]
     assert list(contents(dataset, "test")) == ["pot/test/a.npy"]
     [line] = capsys.readouterr().err.splitlines()
-    assert "y for 3" in line and "dropped: 7" in line and "Skipped 1 " in line and "cup/b.fbx" in line
+    assert " for 3" in line and "dropped: 7" in line and "Skipped 1 " in line and "cup/b.blend" in line
 
 
 def test_up_reaches_the_files(tmp_path, capsys):
@@ -96,6 +121,9 @@ def test_a_linked_class_and_a_plus_in_the_path(tmp_path):
         (["train/cup/a.npy", "train/pot/", "test/cup/a.npy"], "train/pot holds no shapes"),
         (["train/cup/a.npy", "train/pot/a.npy", "test/jar/a.npy"], "'jar'.* has no train shapes"),
         (["cup/train/a.npy", "pot/train/a.npy", "jar/test/a.npy"], "'jar'.* has no train shapes"),
+        (["Type A/a.npy", "Type a/b.npy", "cup/a.npy"], "'Type A' and 'Type a'.*one name"),
+        (["train/desk lamp/a.npy", "train/desk_lamp/b.npy"], "'desk lamp' and 'desk_lamp'.*one name"),
+        (["cup/a.npy", "pot/a.npy", "test/a.npy"], "test has no class folders"),
         (["cup/a.npy", "cup/b.npy"], "only one class, 'cup'"),
         (["a.npy", "b.npy"], "no class folders"),
         (["train/a.npy", "test/a.npy"], "no class folders"),

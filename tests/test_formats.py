@@ -20,9 +20,8 @@ import trimesh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refine3d.harness.clouds import shapes, worker
+from refine3d.harness.clouds import load_cloud, shapes, worker
 from refine3d.harness.clouds.formats import SUFFIXES, from_array, read
-from refine3d.harness.clouds.sampling import load_cloud
 from refine3d.harness.errors import UserError
 
 RANDOM = np.random.default_rng(0)

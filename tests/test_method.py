@@ -11,20 +11,17 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import refine3d
-from refine3d import Config, Head, Inference, Plus, UserError
+from refine3d import Config, Inference, UserError
 from refine3d.harness import devices
-from refine3d.harness.runs import run as runs
 from tests import oracle
-from tests.stand_in_model import SMALL, load_state, sphere, targets, ulip_state
+from tests.stand_in_model import SMALL, fine_tuned, load_state, shots_of, sphere, ulip_state
 
 STATE = ulip_state(**SMALL)
 
 
-def tuned(objects=6, **settings):
-    model, log = load_state(STATE, 16), runs.Log()
-    config = Config(data="", **{"views": 3, "epochs": 2, "batch_size": 4} | settings)
-    refine3d.fine_tune(model, sphere(objects, 128), *targets(objects), config, log)
-    return model, log.losses
+def tuned(objects=6, kind=Config, **settings):
+    model, config = load_state(STATE, 16), kind(data="", **{"views": 3, "epochs": 2, "batch_size": 4} | settings)
+    return model, fine_tuned(model, shots_of(sphere(objects, 128)), config)
 
 
 def changed(model):
@@ -34,7 +31,7 @@ def changed(model):
 def test_training_is_table_1s_sgd_on_equation_8():
     """The oracle is given the same views in the same order, and ends with the same weights."""
     model, losses = tuned(alpha=0.5)
-    config, clouds, (labels, z_text, z_image) = Config(data=""), sphere(6, 128), targets(6)
+    config, ((clouds, _), labels, (_, z_text), z_image) = Config(data=""), shots_of(sphere(6, 128))
     plain, expected = oracle.Oracle(STATE, 16, heads=1), []
     optimizer = torch.optim.SGD(plain.tune(11), lr=0.0025, momentum=0.99, weight_decay=1e-5)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
@@ -53,10 +50,28 @@ def test_training_is_table_1s_sgd_on_equation_8():
     assert_close(model.encoder.blocks[11].fc1.weight, plain.w["blocks.blocks.11.mlp.fc1.weight"], atol=1e-6, rtol=0)
 
 
-def test_chunks_keep_every_negative():
-    with mock.patch.object(devices, "chunk_size", return_value=1):
-        one_by_one = tuned()[1]
-    assert one_by_one == pytest.approx(tuned()[1], rel=1e-5)
+def test_several_renders_give_the_mean_of_their_losses():
+    _, labels, (_, z_text), z_image = shots_of(sphere(5, 32), renders=3)
+    z = F.normalize(torch.randn(5, 2, 512, generator=torch.Generator().manual_seed(0)), dim=2)
+    ours = refine3d.loss_per_view(z, refine3d.Batch(None, (), labels, z_text, z_image), Config(data="", alpha=0.7))
+    objects = torch.arange(5).repeat_interleave(2)
+    each = [oracle.loss(z.flatten(0, 1), objects, labels, z_text, one, alpha=0.7) for one in z_image.unbind(1)]
+    assert_close(ours.mean(), torch.stack(each).mean())
+
+
+class Spread(Config):
+    def extra_loss(self, z, batch):
+        assert z.shape[:2] == (len(batch.labels), 3)
+        return 100 * z.flatten(0, 1).var(0).sum()
+
+
+@pytest.mark.parametrize("tune", ["last", "all"])
+@pytest.mark.parametrize("room", [0, 2**30])
+def test_chunks_and_recomputing_change_no_loss_even_one_that_compares_views(tune, room):
+    with mock.patch.dict(devices.CHUNK_VALUES, cpu=1), mock.patch.object(devices, "HOST_BUDGET", room):
+        one_by_one = tuned(kind=Spread, tune=tune)[1]
+    assert one_by_one == pytest.approx(tuned(kind=Spread, tune=tune)[1], rel=1e-4)
+    assert one_by_one != pytest.approx(tuned(tune=tune)[1], rel=1e-2)
 
 
 def test_the_seed_decides_the_result():
@@ -106,7 +121,7 @@ def test_a_loss_that_is_not_finite_stops_the_run():
 
 
 def test_a_class_is_the_normalised_mean_of_its_sentences(cheap):
-    model = refine3d.load("tiny")
+    model = refine3d.load("tiny", device="cpu")
     a, b, c = model.encode_text(["a", "b", "c"])
     assert_close(model.encode_classes([["a", "b"], ["c"]]), torch.stack([F.normalize(a + b, dim=0), c]))
 
@@ -128,46 +143,63 @@ def test_a_view_turns_about_the_up_axis_and_scales_as_a_whole():
 )
 def test_the_vote(views, winner):
     probabilities = torch.tensor([[p if c == label else (1 - p) / 2 for c in range(3)] for label, p in views])
-    assert refine3d.decide(probabilities[None], Inference())[0].tolist() == [winner]
+    assert refine3d.decide(probabilities[None], Inference()).argmax(1).tolist() == [winner]
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(st.integers(0, 2**31), st.integers(1, 8), st.integers(1, 9))
 def test_the_vote_is_a_plain_count(seed, views, top):
     probabilities = torch.randn(4, views, 3, generator=torch.Generator().manual_seed(seed)).softmax(2)
-    for rows, ours in zip(probabilities.tolist(), refine3d.decide(probabilities, Inference(top=top))[0], strict=True):
+    for rows, ours in zip(
+        probabilities.tolist(), refine3d.decide(probabilities, Inference(top=top)).argmax(1), strict=True
+    ):
         votes = [row.index(max(row)) for row in sorted(rows, key=max, reverse=True)[:top]]
         assert ours == max(votes, key=votes.count)
 
 
+def test_the_confidence_is_the_winners_among_its_voters_or_the_mean_of_the_kept_views():
+    views = torch.tensor([[[0.55, 0.45], [0.02, 0.98], [0.5, 0.5], [0.65, 0.35]]])
+    assert_close(refine3d.decide(views, Inference()), torch.tensor([[0.6, 0.4]]))
+    assert_close(refine3d.decide(views, Inference(aggregate="mean")), torch.tensor([[1.22, 1.78]]) / 3)
+    assert_close(refine3d.decide(views, Inference(aggregate="mean", top=9)), torch.tensor([[0.43, 0.57]]))
+
+
 def test_a_prediction_ignores_batch_size_and_order():
-    model, clouds, z_text = refine3d.load("tiny"), sphere(9, 1024), targets(1)[1]
-    labels, chances = refine3d.classify(model, clouds, list("abcd"), z_text, Inference())
+    model, (objects, _, classes, _) = refine3d.load("tiny", device="cpu"), shots_of(sphere(9, 1024))
+    chances = refine3d.classify(model, objects, classes, Inference())
     for rows in [4], [8, 2, 5]:
-        alone = refine3d.classify(model, clouds[rows], list("abcd"), z_text, Inference())
-        assert alone[0].equal(labels[rows])
-        assert_close(alone[1], chances[rows])
+        assert_close(refine3d.classify(model, objects.rows(rows), classes, Inference()), chances[rows])
 
 
-@pytest.mark.parametrize("tune", ["last", "middle", "all"])
-def test_two_tunings_share_only_their_common_layers(tune):
-    model, original, clouds = tuned(tune=tune, lr=0.05)[0], load_state(STATE, 16), sphere(2, 128)
-    model.run = runs.Saved({key: model.encoder.state_dict()[key] for key in changed(model)}, {})
+def test_views_are_drawn_a_bounded_batch_at_a_time():
+    batches = refine3d.test_views(sphere(64, 10_000), range(1024), Inference())
+    assert next(batches).numel() < 2**24
+
+
+@pytest.mark.parametrize("settings", [{}, {"tune": "middle"}, {"tune": "all"}, {"reestimate_bn": True}], ids=str)
+def test_two_tunings_share_only_their_common_layers(settings):
+    model, original, clouds = tuned(lr=0.05, **settings)[0], load_state(STATE, 16), sphere(2, 128)
+    assert refine3d.runs.Saved({}, dict.fromkeys(changed(model)), {}, {}).frozen_blocks(12) == model.frozen
     assert_close(
         refine3d.embed([model, original], clouds), torch.stack([model.encoder(clouds), original.encoder(clouds)])
     )
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize(("inputs", "outputs"), [(64, 256), (256, 64)])
-def test_onednn_gives_the_same_values_and_gradients(inputs, outputs):
-    layer, x = refine3d.Linear(inputs, outputs), torch.randn(4, 100, inputs, requires_grad=True)
-    results = []
-    for wanted in True, False:
-        with mock.patch.object(devices, "ONEDNN", wanted):
-            y = layer(x)
-        results.append((y, *torch.autograd.grad(y.square().mean(), [x, layer.weight, layer.bias])))
-    assert_close(*results)
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_traced_or_compiled_encoder_gives_the_same_embedding(tmp_path):
+    encoder, clouds = refine3d.load("tiny", device="cpu").encoder, sphere(5, 256, seed=1)
+    any_batch = ({0: torch.export.Dim.DYNAMIC},)
+    torch.export.save(torch.export.export(encoder, (sphere(2, 256),), dynamic_shapes=any_batch), tmp_path / "e.pt2")
+    assert_close(torch.export.load(tmp_path / "e.pt2").module()(clouds), encoder(clouds))
+    assert_close(torch.jit.trace(encoder, sphere(2, 256))(clouds), encoder(clouds))
+    assert_close(torch.compile(encoder, fullgraph=True, backend="aot_eager")(clouds), encoder(clouds))
+
+
+def test_encode_points_puts_a_cloud_in_the_unit_ball_and_leaves_one_that_is_there():
+    model, clouds = refine3d.load("tiny", device="cpu"), sphere(2, 256)
+    assert_close(model.encode_points(0.9 * clouds + 0.01), model.encoder(0.9 * clouds + 0.01))
+    for moved in 0.05 * clouds, clouds + 0.2, 1000 * clouds.double() + 5e6:
+        assert_close(model.encode_points(moved), model.encoder(clouds), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -175,40 +207,10 @@ def test_onednn_gives_the_same_values_and_gradients(inputs, outputs):
     [
         (torch.zeros(100, 3), "shape"),
         (torch.zeros(1, 5, 3), "32 to"),
-        (1000 * sphere(1, 64), "unit ball"),
+        (torch.ones(1, 64, 3), "extent"),
         (torch.full((1, 64, 3), math.nan), "finite"),
     ],
 )
 def test_encode_points_refuses_what_it_would_misread(clouds, message):
     with pytest.raises(UserError, match=message):
         refine3d.load("tiny").encode_points(clouds)
-
-
-def test_distillation_keeps_embeddings_near_the_untuned_ones():
-    clouds, moved = sphere(6, 128), []
-    for weight in 0, 50:
-        model, config = load_state(STATE, 16), Plus(data="", views=3, distill=weight)
-        before = model.encode_points(clouds)
-        refine3d.fine_tune(model, clouds, *targets(6), config, runs.Log(), refine3d.distillation(model, config))
-        moved.append(1 - (before * model.encode_points(clouds)).sum(1).mean())
-    assert 0 < moved[1] < moved[0] / 3
-
-
-def test_the_head_is_the_gaussian_log_likelihood():
-    model, clouds, labels, config = load_state(STATE, 16), sphere(9, 128), torch.arange(9) % 3, Plus(data="")
-    head, z = (
-        Head.fit(model, clouds, labels, list("abc"), config),
-        refine3d.embed_test_views([model], clouds, config)[0],
-    )
-    means = torch.stack([z[labels == c].mean((0, 1)) for c in range(3)])
-    covariance = (z - means[labels, None]).flatten(0, 1).T.cov(correction=0)
-    covariance += (covariance.trace() / 1024 + 1e-6) * torch.eye(512)
-    likelihood = torch.distributions.MultivariateNormal(means.double(), covariance.double()).log_prob(z[:, :1].double())
-    expected = 0.35 * (3 - 1) / (3 + 15) * (likelihood - likelihood.amax(1, keepdim=True)).float()
-    assert_close(head.rerank(torch.zeros(9, 3), z[:, 0], list("abc")), expected, atol=0.02, rtol=0.01)
-
-
-def test_the_head_reorders_its_own_classes_and_leaves_new_names_their_chance():
-    head, z = Head(["cup", "mug", "no shots"], torch.tensor([[0.0, 0], [9, 0]])), torch.ones(2, 1)
-    logits = torch.tensor([[1.0, 2, 3], [1, 4, 3]])
-    assert head.rerank(logits, z, ["mug", "no shots", "cup"]).tolist() == [[3, 2, -4], [3, 4, -4]]

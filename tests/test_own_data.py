@@ -11,7 +11,7 @@ import torch
 import trimesh
 
 import refine3d
-from refine3d.harness.clouds.sampling import load_cloud
+from refine3d.harness.clouds import load_cloud
 from tests.commands import QUICK
 from tests.stand_in_model import cheap_towers
 

@@ -8,10 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from refine3d.harness.storage import cache_dir
 from refine3d.renders import builtin, library, scene
 from tests.stand_in_model import sphere
 
 BALL = F.normalize(sphere(1, 2048) / sphere(1, 2048).amax(1, keepdim=True), dim=2)
+CPU = torch.device("cpu")
 
 
 def cone_on_a_stick():
@@ -25,20 +27,24 @@ def covered(picture):
 
 
 def test_a_ball_is_as_large_as_table_1s_camera_sees_it_and_lit_from_the_upper_right():
-    picture = builtin.render(BALL, [0])[0]
+    picture = builtin.render(BALL, [0], CPU)[0]
     radius = 224 * 35 / 32 * 0.74 / (1.8**2 - 0.74**2) ** 0.5
-    assert (picture != 0.5).sum() == pytest.approx(np.pi * radius**2, rel=0.08)  # a skin is one voxel thick
+    assert ((picture - 0.5).abs() > 0.02).sum() == pytest.approx(
+        np.pi * radius**2, rel=0.08
+    )  # a skin is one voxel thick
     assert picture[0, 0] == 0.5 and picture[60, 150] > 0.9 > 0.6 > picture[180, 60]
 
 
 def test_up_is_up_and_a_thin_part_has_no_gaps():
-    widths = (builtin.render(cone_on_a_stick(), [3])[0] != 0.5).sum(1)
+    widths = (builtin.render(cone_on_a_stick(), [3], CPU)[0] - 0.5).abs().gt(0.02).sum(1)
     assert widths[100] > 5 * widths[150] and (widths[30:200] > 0).all()
 
 
 def test_a_picture_does_not_depend_on_its_batch():
     clouds = torch.cat([cone_on_a_stick(), sphere(1, 1024)])
-    torch.testing.assert_close(builtin.render(clouds, [1, 5])[:1], builtin.render(clouds[:1], [1]), atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        builtin.render(clouds, [1, 5], CPU)[:1], builtin.render(clouds[:1], [1], CPU), atol=0.01, rtol=0
+    )
 
 
 def test_pictures_are_cached_by_the_cloud():
@@ -46,9 +52,12 @@ def test_pictures_are_cached_by_the_cloud():
     with mock.patch.object(builtin, "render", wraps=builtin.render) as render:
         first, again = library.renders_of(cloud, 2), library.renders_of(cloud, 1)
         assert render.call_count == 2 and first[0] == again[0] != first[1]
+        entry = cache_dir() / "renders" / library.name_of(cloud[0], library.cameras_of(cloud[0], 1)[0], "builtin")
+        entry.write_bytes(entry.read_bytes()[:-20])
+        assert library.renders_of(cloud, 1) == again and render.call_count == 3
         cloud[0, 9, 0] += 1e-4
         library.renders_of(cloud, 1)
-        assert render.call_count == 3
+        assert render.call_count == 4
     assert sorted(library.cameras_of(cloud[0], 12)) == list(range(12))
 
 

@@ -1,6 +1,8 @@
 """Run folders: what they hold, and that nothing in them is lost."""
 
 import csv
+import dataclasses
+import errno
 import json
 import shutil
 import subprocess
@@ -8,15 +10,14 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import refine3d
 from refine3d import UserError
-from refine3d.harness import storage
-from refine3d.harness.backbones import towers
-from refine3d.harness.backbones import weights as backbones
-from refine3d.harness.runs import run as runs
+from refine3d.harness import runs, storage
+from refine3d.harness.backbones import towers, weights
 from tests.commands import COMMAND, QUICK, QUICK_DEMO, ROOT, run
 from tests.stand_in_model import sphere
 
@@ -41,14 +42,20 @@ def test_the_demo_learns_with_no_download(cli):
         output = cli("train", "--data", "demo", "--views", "4", "--views-once", "--split", "val", "--out", "run")
     saved = results("run")
     assert saved["accuracy"]["base"] >= saved["zero_shot"]["base"] + 10
-    assert "demo, base-to-new, backbone tiny" in output and f"{saved['accuracy']['hm']:.2f}" in output
+    assert "demo, base-to-new, backbone small" in output and f"{saved['accuracy']['hm']:.2f}" in output
 
 
 def test_a_folder_holds_what_the_manual_says(finished):
     saved = results(finished)
-    assert {path.name for path in finished.glob("[!.]*")} == {*contents(finished), "results.json", "summary.png"}
+    assert {path.name for path in finished.glob("[!.]*")} == {
+        *contents(finished),
+        "results.json",
+        "summary.png",
+        "classes.safetensors",
+        "method.py",
+    }
     assert all(key.startswith("blocks.5.") for key in storage.read_tensors(finished / "tuned.safetensors")[0])
-    assert len(saved["shots"]["indices"]) == 10 and saved["format"] == 1
+    assert len(saved["shots"]["indices"]) == 10 and saved["format"] == 2
     with (finished / "predictions.csv").open() as file:
         rows = list(csv.DictReader(file))
     base, new = (
@@ -60,7 +67,7 @@ def test_a_folder_holds_what_the_manual_says(finished):
 
 def test_eval_repeats_the_figures_of_train(finished, cli):
     cli("eval", "--data", "demo", "--run", finished, "--out", "tuned")
-    cli("eval", "--data", "demo", "--backbone", "tiny", "--test-views", "1", "--out", "untuned")
+    cli("eval", "--data", "demo", "--test-views", "1", "--out", "untuned")
     assert results("tuned")["accuracy"] == results(finished)["accuracy"]
     assert results("untuned")["accuracy"] == results(finished)["zero_shot"]
 
@@ -92,9 +99,94 @@ def test_a_run_killed_again_and_again_ends_with_the_same_result(tmp_path):
         assert not (folder / "results.json").exists()
     with pytest.raises(UserError, match="unfinished"):
         refine3d.load(folder)
-    run(*command, folder)
+    assert "Resuming after epoch 30" in subprocess.run([*command, folder], capture_output=True, text=True).stderr
     assert contents(folder) == contents(tmp_path / "whole")
     assert results(folder)["losses"] == results(tmp_path / "whole")["losses"]
+
+
+class Killed(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TwoGroups(refine3d.Config):
+    def optimizer(self, parameters):
+        return torch.optim.SGD([{"params": parameters[:5]}, {"params": parameters[5:], "lr": 0.02}], self.lr, 0.9)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_resuming_takes_only_the_steps_that_are_left_for_every_parameter_group(tmp_path, damaged):
+    config = TwoGroups(data="demo", shots=2, views=2, epochs=4, test_views=1, split="val", out=tmp_path / "whole")
+    refine3d.train(config)
+    config, rates, step = dataclasses.replace(config, out=tmp_path / "killed"), [], refine3d.step
+
+    def watch(batch, optimizer, config):
+        rates.append([group["lr"] for group in optimizer.param_groups])
+        if len(rates) == 3:
+            raise Killed
+        return step(batch, optimizer, config)
+
+    with mock.patch.object(refine3d, "step", side_effect=watch):
+        with pytest.raises(Killed):
+            refine3d.train(config)
+        if damaged:
+            content = bytearray((config.out / "progress.pt").read_bytes())
+            content[len(content) // 3] ^= 0x40
+            (config.out / "progress.pt").write_bytes(content)
+        refine3d.train(config)
+    assert rates[2] == pytest.approx([0.0025 / 2, 0.02 / 2]) and len(rates) == 3 + (4 if damaged else 2)
+    assert contents(config.out) == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("file", ["tuned.safetensors", "classes.safetensors", "predictions.csv"])
+def test_train_repairs_its_folder(finished, cli, file):
+    path = shutil.copytree(finished, Path("run")) / file
+    path.write_bytes(path.read_bytes()[:-4] + b"oops") if file.startswith("tuned") else path.unlink()
+    cli(*QUICK_DEMO, "--out", "run")
+    assert contents("run") == contents(finished) and refine3d.load("run").run.known
+
+
+@pytest.mark.parametrize("damage", [lambda old: old[:200], lambda old: b"", lambda old: old[:-4] + b"\xff" * 4])
+def test_a_damaged_embedding_is_computed_again(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("REFINE3D_CACHE", str(tmp_path))
+    clip, encode = towers.openai_clip(torch.device("cpu")), mock.Mock(return_value=torch.tensor([[3.0, 4.0]]))
+    for _ in range(2):
+        clip._cached(["a cup"], encode, "prompts", "fp32")
+    (entry,) = tmp_path.rglob("*.npy")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert clip._cached(["a cup"], encode, "prompts", "fp32")[0].tolist() == pytest.approx([0.6, 0.8])
+    assert encode.call_count == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(errno.ENOSPC, "No space"), "disk is full at .*progress.pt"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried"), "GPU ran out"),
+    ],
+)
+def test_a_full_disk_or_gpu_gets_one_message(cli, error, message):
+    with mock.patch.object(Path, "write_bytes", side_effect=error), pytest.raises(SystemExit, match=message):
+        cli(*QUICK_DEMO)
+
+
+def test_a_reader_that_has_gone_costs_no_file(tmp_path):
+    np.save(tmp_path / "cloud.npy", sphere(1, 200)[0])
+    for arguments in [*QUICK_DEMO, "--out", "run"], ["embed", "cloud.npy", "--run", "run", "--out", "z.npy"]:
+        with subprocess.Popen(
+            [*COMMAND, *arguments], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as process:
+            process.stdout.close()
+        assert process.returncode == 0
+    assert np.load(tmp_path / "z.npy").shape == (1, 512)
+
+
+def test_seeds_give_a_mean_and_folder_names_show_what_changed(cli):
+    output = cli(*QUICK_DEMO, "--seeds", "1", "2", "--split", "val")
+    folders = sorted(Path("runs").iterdir())
+    assert all("views=2" in folder.name and f"seed{seed}" in folder.name for seed, folder in enumerate(folders, 1))
+    first, second = (results(folder)["accuracy"]["base"] for folder in folders)
+    assert f"base {(first + second) / 2:.2f} ± {abs(first - second) / 2:.2f}" in output
 
 
 def test_two_processes_share_an_empty_cache(tmp_path, monkeypatch):
@@ -131,9 +223,9 @@ def test_a_changed_prompt_file_makes_another_run(cli, cheap, tmp_path):
 
 
 def test_a_run_refuses_another_backbone(finished, tmp_path):
-    state, metadata = storage.read_tensors(backbones.TINY)
+    state, metadata = storage.read_tensors(weights.BUNDLED["small"])
     storage.write_tensors(tmp_path / "same.safetensors", state, **metadata)
-    storage.write_tensors(tmp_path / "other.safetensors", state | {"cls_token": state["cls_token"] + 1e-3}, **metadata)
+    storage.write_tensors(tmp_path / "other.safetensors", state | {"cls_token": state["cls_token"] + 0.1}, **metadata)
     assert refine3d.load(finished, backbone=str(tmp_path / "same.safetensors")).run
     with pytest.raises(UserError, match="tuned from other weights"):
         refine3d.load(finished, backbone=str(tmp_path / "other.safetensors"))
@@ -168,7 +260,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         (["--shots", "0"], "--shots cannot be 0"),
         (["--lr", "nan"], "--lr cannot be nan"),
         (["--lr", "1e30"], "stopped being finite"),
-        (["--device", "cuda:9"], "cannot use device"),
+        (["--device", "cuda:99"], "cannot use device"),
         (["--data", "nowhere"], "neither a folder nor a data set"),
         (["--prompts", "none.json"], "No prompt file"),
     ],
@@ -183,7 +275,9 @@ def test_a_run_of_format_1_opens_whole(cli):
     folder = ROOT / "tests/format1"
     model = refine3d.load(folder)
     assert not torch.allclose(*(each.encode_points(sphere(1, 1024)) for each in (model, refine3d.load("tiny"))))
-    cli("eval", "--data", "demo", "--run", folder, "--out", "again")
-    assert results("again")["accuracy"] == pytest.approx(runs.read_results(folder)["accuracy"], abs=1)
+    cli("eval", "--data", "demo", "--run", folder, "--precision", "fp32", "--out", "again")
+    assert results("again")["accuracy"] == pytest.approx(runs.read_results(folder)["accuracy"], abs=0.4)
+    (answer,) = model.predict([sphere(1, 1024)[0] * torch.tensor([1, 0.1, 9])])
+    assert (answer["up"], answer["unknown"]) == ("y", False) and answer["label"] in model.run.classes
     shutil.copytree(folder, "runs/old")
     assert f"{results(folder)['accuracy']['base']:.2f}" in cli("report", "runs")

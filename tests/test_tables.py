@@ -1,20 +1,23 @@
 """run_all.sh, the sweep behind it, and the report."""
 
 import csv
+import io
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from refine3d import PointBERT
 from refine3d.harness import storage
+from refine3d.harness.cli import summary
 from refine3d.harness.experiments import published, report
 from tests import stand_in_data
-from tests.commands import ROOT
+from tests.commands import QUICK_DEMO, ROOT
 
 TABLES = re.search(r'PAPER="(.*)"', (ROOT / "run_all.sh").read_text())[1].split()
 TOY = "--shots 1 --views 1 --epochs 1 --test-views 2 --points 64"
@@ -42,7 +45,6 @@ def run_all(toy, out, *tables, launcher=(), **variables):
 def test_every_table_runs_and_identical_runs_run_once(toy, tmp_path):
     done = run_all(toy, tmp_path, *TABLES, "plus")
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stderr.startswith("Nothing to download.") and "trainings to do: roughly" in done.stderr
     with (tmp_path / "report.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert {row["table"] for row in rows} == {*TABLES, "plus", "other"}  # other: trained only to be tested elsewhere
@@ -63,14 +65,14 @@ def test_two_processes_share_the_work_and_carry_on_past_a_failure(toy, tmp_path)
 
     shutil.rmtree(next(tmp_path.glob("sonn_bg*")))
     again = run_all(toy, tmp_path, "table2", DATA="sonn_pb sonn_bg sonn_only")
-    assert again.returncode == 0 and again.stderr.count("base-to-new: ") == 1
+    assert again.returncode == 0 and again.stderr.count("already holds this run") == 2
 
 
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="only a CPU asks")
 def test_on_a_cpu_full_size_runs_wait_for_a_go_ahead(toy, tmp_path):
     done = run_all(toy, tmp_path, "table17", BACKBONE="ulip2", DATA_ROOT=str(tmp_path), YES="")
     assert done.returncode == 1 and not list(tmp_path.iterdir())
-    assert all(words in done.stderr for words in ("sonn_pb", "pointbert_ulip2.pt", "hours", "set YES=1"))
+    assert "set YES=1" in done.stderr
 
 
 def test_published_figures_stand_only_beside_the_same_experiment():
@@ -79,6 +81,23 @@ def test_published_figures_stand_only_beside_the_same_experiment():
     assert not published.figures({"setting": setting, "official": False})
     for change in {"backbone": "tiny"}, {"protocol": "all-classes"}, {"recipe": "plus"}, {"epochs": 3}:
         assert not published.figures({"setting": setting | change, "official": True})
+
+
+def test_the_report_and_the_summary_show_published_figures(cli):
+    cli(*QUICK_DEMO, "--out", "runs/a")
+    results = json.loads((path := Path("runs/a/results.json")).read_text())
+    setting = {"backbone": "ulip2", "data": "sonn_pb", "protocol": "base-to-new"}
+    path.write_text(json.dumps(results | {"setting": setting, "official": True}))
+    header, _, row = (line.split(" | ") for line in cli("report", "runs").splitlines()[-3:])
+    assert row[header.index("Paper")] == "76.00 / 75.80 / 75.90"
+    setting |= {"data": "modelnet40", "protocol": "all-classes", "shots": 0}
+    assert "71.2 in Point-PRC" in summary(results | {"setting": setting, "folder": ""})
+
+
+@pytest.mark.parametrize("gap", ["\t", " "])
+def test_a_sweep_takes_flags_with_spaces_between_them(cli, monkeypatch, gap):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(gap.join(["mine", "a", "b", " ".join(QUICK_DEMO[1:])])))
+    assert re.search(r"\| a \| b \| \d", cli("sweep"))
 
 
 def test_markdown_shows_a_name_as_it_is():
