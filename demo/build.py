@@ -14,12 +14,12 @@ import tyro
 
 from ..harness import devices
 from ..harness.backbones import towers, weights
-from ..harness.clouds import compass
+from ..harness.clouds.compass import WEIGHTS as COMPASS
 from ..harness.data import datasets, prompts
 from ..harness.runs.predictions import write_csv
 from ..harness.storage import atomic, write_tensors
 from ..renders import library
-from . import catalogue, corpus, pretrain, scans
+from . import catalogue, compass, corpus, pretrain, scans
 
 HERE = Path(__file__).parent
 
@@ -39,12 +39,11 @@ def build(furniture: Path = Path("/usr/share/sweethome3d/furniture"), steps: int
         np.savez_compressed(scratch, allow_pickle=False, **scans.arrays(items))
     if steps:
         meshes = corpus.from_catalogue([item for item in items if role.get(item.id) not in ("val", "test")], clip)
-        encoder, needle = pretrain.pretrain(meshes, corpus.procedural(), steps, devices.pick())
+        drawn = corpus.procedural()
+        encoder = pretrain.pretrain(meshes, drawn, steps, devices.pick())
         write_tensors(weights.BUNDLED["small"], encoder.half().cpu().state_dict(), shape=json.dumps(pretrain.SHAPE))
-        with atomic(compass.WEIGHTS) as scratch:
-            np.savez(
-                scratch, allow_pickle=False, **{key: each.detach().half().cpu().numpy() for key, each in needle.items()}
-            )
+        with atomic(COMPASS) as scratch:
+            np.savez(scratch, *compass.train(meshes["clouds"], drawn))
     ship_renders_and_embeddings(clip)
 
 

@@ -1,4 +1,4 @@
-"""Pre-training of `small`, a PointBERT aligned with frozen CLIP, and of the compass that finds the up axis."""
+"""Pre-training of `small`, a PointBERT aligned with frozen CLIP."""
 
 import math
 
@@ -10,7 +10,6 @@ from tqdm import trange
 
 from refine3d import PointBERT
 
-from ..harness.clouds import compass
 from ..harness.clouds.sampling import TURNS, upright
 from ..kernels.augment import augment
 from . import spoil
@@ -25,13 +24,12 @@ def soft_contrast(z: Tensor, own: Tensor, candidates: Tensor) -> Tensor:
     return F.cross_entropy(z @ candidates.T / TAU, (own @ candidates.T / 0.015).softmax(1))
 
 
-def toppled(clouds: Tensor) -> tuple[Tensor, Tensor]:
-    """The clouds as files might hold them, square to the axes or not, and the place of their up axis in TURNS."""
+def toppled(clouds: Tensor) -> Tensor:
+    """The clouds with any axis taken as up, as when the compass is wrong."""
+    turns = clouds.new_tensor(np.stack([upright(np.eye(3), axis) for axis in TURNS]))
     angle = spoil.uniform(clouds, 0, 4)
     clouds = spoil.turned(clouds, angle.floor().where(spoil.sometimes(clouds, 0.6), angle) * math.pi / 2, 1)
-    axes = torch.randint(len(TURNS), (len(clouds),), device=clouds.device)
-    turns = clouds.new_tensor(np.stack([upright(np.eye(3), axis) for axis in TURNS]))
-    return clouds @ turns[axes].mT, axes
+    return clouds @ turns[torch.randint(len(TURNS), (len(clouds),), device=clouds.device)].mT
 
 
 def encoder_loss(
@@ -40,7 +38,7 @@ def encoder_loss(
     """`views` holds each shape whole and then each scanned. The first shapes are the meshes, which have pictures."""
     for axis in 0, 2:
         views = spoil.turned(views, spoil.uniform(views, -0.3, 0.3) * spoil.sometimes(views, 0.15), axis)
-    views = toppled(views)[0].where(spoil.sometimes(views, 0.06)[..., None], views)  # the compass can be wrong
+    views = toppled(views).where(spoil.sometimes(views, 0.06)[..., None], views)
     views = augment(views, torch.arange(len(views)), step, jitter=0.012 * (step % 4) / 3)
     with torch.autocast(views.device.type, torch.bfloat16):
         z = encoder(views)
@@ -54,8 +52,7 @@ def encoder_loss(
 
 def pretrain(
     catalogue: dict[str, Tensor], procedural: Tensor, steps: int, device: torch.device, shape=SHAPE, instance=0.3
-) -> tuple[PointBERT, dict[str, Tensor]]:
-    """The encoder, and the compass's weights."""
+) -> PointBERT:
     torch.manual_seed(0)
     meshes, kinds = len(catalogue["clouds"]), torch.arange(len(procedural)).repeat_interleave(procedural.shape[1])
     clouds = torch.cat([catalogue["clouds"], procedural.flatten(0, 1)]).to(device)
@@ -63,11 +60,7 @@ def pretrain(
     labels, z_text, z_image = labels.to(device), z_text.float().to(device), z_image.float().to(device)
 
     encoder = PointBERT(**shape).to(device).train()
-    weights = {
-        name: (torch.randn(1 + inputs, outputs, device=device) / (1 + inputs) ** 0.5).requires_grad_()
-        for name, (inputs, outputs) in compass.LAYERS.items()
-    }
-    parameters = [*encoder.parameters(), *weights.values()]
+    parameters = list(encoder.parameters())
     optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps, pct_start=0.05, cycle_momentum=False)
     for step in trange(steps, desc="pre-training", mininterval=20):
@@ -77,12 +70,7 @@ def pretrain(
         views = torch.cat([spoil.whole(shapes), spoil.scanned(shapes)])
         optimizer.zero_grad()
         encoder_loss(encoder, views, labels[batch], z_text, z_image[pictured], step, instance).backward()
-        lying, axes = toppled(views[:, : compass.POINTS])
-        with torch.autocast(device.type, torch.bfloat16):
-            guesses = compass.logits(lying, weights, torch)
-        F.cross_entropy(guesses.float(), axes, label_smoothing=0.02).backward()
-        for network in encoder.parameters(), weights.values():
-            torch.nn.utils.clip_grad_norm_(list(network), 1.0)
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         schedule.step()
-    return encoder.eval(), weights
+    return encoder.eval()

@@ -33,7 +33,8 @@ def atomic(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        error.filename = str(path)  # a failed write does not say where
+        if error.errno:
+            error.filename = str(path)  # a failed write does not say where
         raise
     finally:
         scratch.unlink(missing_ok=True)

@@ -52,19 +52,20 @@ def frozen(patches: Tensor, *layers: Any) -> Tensor:
     w = Folded(w.first, w.first_bias, *(tensor.to(dtype).contiguous() for tensor in w[2:]))
     sizes = patches.shape[1], len(w.first)
     fits = dtype != torch.float32 and all(size in (16, 32, 64, 128) for size in sizes) and sizes[0] <= 32
-    real = type(patches) is Tensor and not torch.compiler.is_compiling()  # a tracer must see operators that it knows
     with torch.autocast(device.type, enabled=False):
-        return (pointnet_triton if fits and real and use_triton(device) else pointnet_torch)(patches.contiguous(), w)
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # a graph must serve any number of patches
+            return pointnet_torch(patches, w)
+        if fits and use_triton(device):
+            return pointnet_triton(patches.contiguous(), w)
+        at_once = (2**19 if patches.is_cpu else 2**27) // (4 * math.prod(sizes))  # on a CPU, what stays in its cache
+        return torch.cat([pointnet_torch(some, w) for some in patches.split(max(1, at_once))])
 
 
 def pointnet_torch(patches: Tensor, w: Folded) -> Tensor:
-    pooled = []
-    for x in patches.split(max(1, (2**19 if patches.is_cpu else 2**27) // (patches.shape[1] * len(w.on_point)))):
-        h = F.linear(x, w.first, w.first_bias).relu_().to(w.last.dtype)  # (P, M, H)
-        shared = F.linear(F.linear(h, w.to_pool).amax(1), w.on_patch, w.middle_bias)  # (P, 4H)
-        h = F.linear(h, w.on_point).add_(shared[:, None]).relu_()  # (P, M, 4H)
-        pooled.append(F.linear(h, w.last).amax(1))
-    return torch.cat(pooled) + w.last_bias
+    h = F.linear(patches, w.first, w.first_bias).relu_().to(w.last.dtype)  # (P, M, H)
+    shared = F.linear(F.linear(h, w.to_pool).amax(1), w.on_patch, w.middle_bias)  # (P, 4H)
+    h = F.linear(h, w.on_point).add_(shared[:, None]).relu_()  # (P, M, 4H)
+    return F.linear(h, w.last).amax(1) + w.last_bias
 
 
 # On a GPU the arithmetic is the smaller part: for 512 clouds, each pass over h moves 8.6 GB. The kernels never store a

@@ -38,7 +38,7 @@ def solid(cloud: Tensor, device: torch.device) -> Tensor:
     offsets = _neighbours(cloud, cloud, 9)
     gap = min(MOST_CLOSING, round(2.2 * offsets[:, 8].norm(dim=1).median().item() / VOXEL))
     segments = (cloud[:, None] + offsets[:, 1:5] * torch.linspace(0, 1, 8)[:, None, None, None]).flatten(0, 2)
-    return torch.maximum(_closed(_voxels(points.to(device)), gap), _closed(_voxels(segments.to(device)), 1))
+    return (_closed(_voxels(points.to(device)), gap) | _closed(_voxels(segments.to(device)), 1)).float()
 
 
 def _neighbours(cloud: Tensor, points: Tensor, count: int) -> Tensor:
@@ -52,32 +52,34 @@ def _turned(cloud: Tensor, angle: float) -> Tensor:
 
 
 def _voxels(points: Tensor) -> Tensor:
-    grid = points.new_zeros(GRID, GRID, GRID)
-    grid[((points + EXTENT) / VOXEL).long().unbind(1)] = 1
+    grid = points.new_zeros(GRID, GRID, GRID, dtype=torch.bool)
+    grid[((points + EXTENT) / VOXEL).long().unbind(1)] = True
     return grid
 
 
 def _closed(grid: Tensor, radius: int) -> Tensor:
     """Grow by a cube, then shrink by it. Gaps narrower than the cube fill, and flat faces stay flat."""
-    band = (_offsets(grid.device, margin=radius).abs() <= radius).float()
-    empty = _filtered(grid, band) == 0
-    return (_filtered(empty.float(), band.T) == 0).float()
+    grown = _any_in_cube(F.pad(grid, [2 * radius] * 6), 2 * radius + 1)
+    return ~_any_in_cube(~grown, 2 * radius + 1)
+
+
+def _any_in_cube(grid: Tensor, side: int) -> Tensor:
+    """For each place where the cube fits in the grid. Along each axis, the stretch that is covered doubles."""
+    for axis in range(3):
+        covered = 1
+        while step := min(covered, side - covered):
+            length, covered = grid.shape[axis] - step, covered + step
+            grid = grid.narrow(axis, 0, length) | grid.narrow(axis, step, length)
+    return grid
 
 
 def blurred(grids: Tensor, sigma: float) -> Tensor:
-    offsets = _offsets(grids.device)
+    """A Gaussian filter, as one matrix product for each axis."""
+    offsets = torch.arange(GRID, device=grids.device)[:, None] - torch.arange(GRID, device=grids.device)
     weights = torch.exp(-0.5 * (offsets / sigma) ** 2) * (offsets.abs() <= 4 * sigma)
-    return _filtered(grids, weights / weights.sum(1).max())
-
-
-def _offsets(device: torch.device, margin: int = 0) -> Tensor:
-    return torch.arange(-margin, GRID + margin, device=device)[:, None] - torch.arange(GRID, device=device)
-
-
-def _filtered(grids: Tensor, matrix: Tensor) -> Tensor:
-    """A separable filter, as one matrix product for each axis."""
-    along_z_and_y = matrix @ (grids @ matrix.T)
-    return (matrix @ along_z_and_y.flatten(-2)).unflatten(-1, (len(matrix), -1))
+    weights /= weights.sum(1).max()
+    along_z_and_y = weights @ (grids @ weights)
+    return (weights @ along_z_and_y.flatten(-2)).view_as(grids)
 
 
 def shell(cloud: Tensor) -> Tensor:

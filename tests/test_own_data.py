@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import trimesh
 
 import refine3d
 from refine3d.harness.clouds import load_cloud
-from tests.commands import QUICK
-from tests.stand_in_model import cheap_towers
+from refine3d.harness.data.task import Task
+from tests.commands import COMMAND, QUICK, run
+from tests.stand_in_model import HashTowers, cheap_towers
+from tests.test_folders import make
 
 MAKERS = {
     "Crème box": lambda k: trimesh.creation.box((1, 0.6 + k / 10, 0.8)),
@@ -25,11 +28,11 @@ MAKERS = {
 @pytest.fixture(scope="module")
 def scans(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own") / "my scans"
-    for name, make in MAKERS.items():
+    for name, maker in MAKERS.items():
         (folder / name).mkdir(parents=True)
         for k, suffix in enumerate(["ply", "obj", "glb"]):
-            make(k).export(folder / name / f"{k}.{suffix}")
-        np.savetxt(folder / name / "3.xyz", trimesh.sample.sample_surface(make(3), 3000, seed=0)[0])
+            maker(k).export(folder / name / f"{k}.{suffix}")
+        np.savetxt(folder / name / "3.xyz", trimesh.sample.sample_surface(maker(3), 3000, seed=0)[0])
         (folder / name / ".DS_Store").write_bytes(b"\0")
     return folder
 
@@ -48,11 +51,14 @@ def predictions(output):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def test_what_the_shots_leave_is_held_out_and_names_stay_text(trained, cli):
+def test_a_small_folder_is_cross_validated_and_names_stay_text(trained, cli):
     results = json.loads((trained / "results.json").read_text())
     with (trained / "predictions.csv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
-    assert len(rows) == 6 and not {row["id"].lstrip("'") for row in rows} & set(results["shots"]["ids"])
+    assert len(rows) == len({row["id"] for row in rows}) == 12 and results["cross_validated"]
+    assert all(1 / 3 < float(row["confidence"]) <= 1 for row in rows)
+    assert results["classes"]["ball"] == {"right": 4, "tested": 4, "shots": 2}
+    assert results["interval"]["all"] == pytest.approx([75.75, 100], abs=0.01)
     assert {row["label"] for row in rows} == {"Crème box", "'=ring $x^$|", "ball"}
     assert results["accuracy"] == {"all": 100}
 
@@ -65,11 +71,59 @@ def test_predict_knows_the_runs_classes_and_takes_new_ones(trained, scans, cli, 
     assert sum(entry["confidence"] for entry in one["top"]) == pytest.approx(1, abs=1e-3)
 
 
-def test_with_nothing_left_it_trains_and_says_so(scans, cli, cheap):
-    output = cli(
-        "train", "--data", scans, "--backbone", "tiny", *QUICK, "--shots", "16", "--alpha", "0", "--out", "run"
-    )
-    assert "No accuracy to report" in output and refine3d.load("run").run.tuned
+@pytest.mark.parametrize(("files", "folds"), [(9, 1), (8, 4), (3, 4)])
+def test_no_shape_is_tested_by_a_model_that_saw_it(tmp_path, files, folds):
+    make(tmp_path, *(f"{name}/{k}.npy" for name in ("cup", "pot") for k in range(files)))
+    trials = Task(refine3d.Plus(data=str(tmp_path), shots=4)).trials
+    tested = [name for _, (part,) in trials for name in part.ids]
+    assert len(trials) == folds and len(tested) == len(set(tested)) == 2 * (files if folds > 1 else files - 4)
+    assert not any({*shots.ids} & {*part.ids} for shots, (part,) in trials)
+
+
+def test_with_one_file_a_class_it_trains_by_plus_and_says_that_it_cannot_test(cli, cheap):
+    make(Path("few"), "cup/a.npy", "pot/a.npy")
+    output = cli("train", "--data", "few", "--backbone", "tiny", *QUICK, "--out", "run")
+    assert "No accuracy to report" in output and refine3d.load("run").run.recipe == "plus"
+
+
+def test_eval_knows_shots_by_their_content_and_not_by_their_names(trained, scans, cli, cheap):
+    shots = json.loads((trained / "results.json").read_text())["shots"]["ids"]
+    shutil.copytree(scans, "later")
+    renamed, replaced = (Path("later", name) for name in shots[:2])
+    renamed.rename(renamed.with_stem("new name"))
+    replaced.unlink()
+    np.savetxt(replaced := replaced.with_suffix(".xyz"), np.random.default_rng(0).random((500, 3)))
+    cli("eval", "--data", "later", "--run", trained, "--out", "eval")
+    tested = Path("eval/predictions.csv").read_text(encoding="utf-8")
+    assert len(tested.splitlines()) == 1 + 7 and "new name" not in tested and replaced.name in tested
+
+
+def test_python_and_the_command_line_agree_and_need_no_towers(trained, scans, cli, cheap, monkeypatch):
+    monkeypatch.setattr(HashTowers, "key", None)
+    file, model = scans / "ball/3.xyz", refine3d.load(trained)
+    (printed,) = predictions(cli("predict", file, "--run", trained, "--json"))
+    assert model.predict([file]) == model.predict(str(file)) == [printed]
+    assert model.predict(np.loadtxt(file))[0]["top"] == printed["top"]
+    assert [each["label"] for each in model.predict([file], classes=["ball", "Crème box"])[0]["top"]] == [
+        "ball",
+        "Crème box",
+    ]
+    with pytest.raises(refine3d.UserError, match="array 1: .*32"):
+        model.predict([file, np.loadtxt(file)[:9]])
+
+
+def test_a_table_places_each_object_in_its_files_coordinates(scans, cli):
+    xyz = np.loadtxt(scans / "Crème box/3.xyz") + np.array([5e5, 300, 5e6])
+    np.save("=box.npy", np.vstack([xyz, xyz[0] + 50]))
+    (row,) = csv.DictReader(cli("predict", "=box.npy", "--backbone", "tiny", "--csv").splitlines())
+    assert (row["file"], row["unknown"], row["removed"]) == ("'=box.npy", "false", "1")
+    place = [float(row[f"{what}_{axis}"]) for what in ("center", "size") for axis in "xyz"]
+    assert place == pytest.approx([5e5, 300, 5e6, 1, 0.9, 0.8], abs=1e-6)
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(scans):
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert "Cr\\xe8me box" in run(*COMMAND, "predict", scans / "Crème box/0.ply", "--backbone", "tiny", env=environment)
 
 
 def test_units_position_order_and_up_axis_do_not_change_the_answer(scans, cli):
@@ -101,7 +155,7 @@ def test_one_bad_file_costs_the_others_nothing(scans, cli, capsys):
         cli("embed", *files, "--backbone", "tiny", "--out", "z.npy")
     z, cloud = np.load("z.npy"), torch.from_numpy(load_cloud(files[3], 1024).points)
     assert np.isnan(z).all(1).tolist() == [False, True, True, False]
-    np.testing.assert_allclose(z[3], refine3d.load("tiny").encode_points(cloud[None])[0], atol=1e-5)
+    np.testing.assert_allclose(z[3], refine3d.load("tiny").encode_points(cloud[None])[0].cpu(), atol=1e-5)
 
 
 def test_embed_never_overwrites_its_input(scans, cli):

@@ -146,7 +146,7 @@ def test_train_repairs_its_folder(finished, cli, file):
     assert contents("run") == contents(finished) and refine3d.load("run").run.known
 
 
-@pytest.mark.parametrize("damage", [lambda old: old[:200], lambda old: b"", lambda old: old[:-4] + b"\xff" * 4])
+@pytest.mark.parametrize("damage", [lambda old: old[:130], lambda old: b"", lambda old: old[:-4] + b"\xff" * 4])
 def test_a_damaged_embedding_is_computed_again(tmp_path, monkeypatch, damage):
     monkeypatch.setenv("REFINE3D_CACHE", str(tmp_path))
     clip, encode = towers.openai_clip(torch.device("cpu")), mock.Mock(return_value=torch.tensor([[3.0, 4.0]]))

@@ -1,52 +1,63 @@
-"""A small PointNet that tells from a shape which of its axes points up. demo/pretrain.py trains it."""
+"""A small network that scores how upright a shape looks with each axis up. demo/compass.py trains it."""
 
-from collections.abc import Mapping
+import itertools
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from .sampling import TURNS, direction, upright
+from .sampling import TURNS
 
 WEIGHTS = Path(__file__).parents[2] / "demo" / "compass.npz"
-POINTS = 512
-# The inputs and outputs of each layer.
-LAYERS = {
-    "point": (3, 64),
-    "wider": (64, 128),
-    "context": (256, 128),
-    "own": (128, 128),
-    "widest": (128, 256),
-    "shape": (512, 256),
-    "axes": (256, 6),
-}
+CELLS, LEVELS = 8, 32
 
 
-def logits(clouds: Any, weights: Mapping[str, Any], library: Any = np) -> Any:
-    """(B, N, 3) in the unit ball -> (B, 6), in the order of TURNS. `library` is NumPy, or for training torch."""
+def describe(xyz: np.ndarray) -> np.ndarray:
+    """(N, 3) -> one vector: a coarse grid over the bounding box, and then for each axis a row of finer facts."""
+    low, high = xyz.min(0), xyz.max(0)
+    extent = np.maximum(high - low, 0.1 * (high - low).max())
+    place = ((xyz - (low + high) / 2) / extent + 0.5).astype(np.float32).T
 
-    def layer(name: str, x: Any) -> Any:
-        return x @ weights[name][1:] + weights[name][0]
+    def shares(count: int) -> np.ndarray:
+        """Each point's share in each of the levels along each axis: (3, N, count)."""
+        return (1 - np.abs(place[..., None] * (count - 1) - np.arange(count, dtype=np.float32))).clip(0)
 
-    def pooled(x: Any) -> Any:
-        return library.concatenate([library.amax(x, 1), x.mean(1)], 1)
-
-    x = layer("wider", layer("point", 4 * clouds).clip(0)).clip(0)
-    x = (layer("own", x) + layer("context", pooled(x))[:, None]).clip(0)
-    return layer("axes", layer("shape", pooled(layer("widest", x).clip(0))).clip(0))
+    x, y, z = shares(CELLS)
+    counts = (x[:, :, None] * y[:, None]).reshape(len(xyz), -1).T @ z
+    grid = np.sqrt(counts * CELLS**3 / len(xyz)).reshape(CELLS, CELLS, CELLS) - 0.6
+    profiles = np.sqrt(shares(LEVELS).mean(1) * LEVELS) - 1  # a shelf or a seat is a peak
+    lopsided = [
+        np.log(np.mean((grid - np.flip(grid, axis)) ** 2) + 0.01) + 2 for axis in range(3)
+    ]  # as top and bottom are
+    rows = np.column_stack([profiles, 3 * extent / extent.max(), lopsided])
+    return np.concatenate([grid.ravel(), 2 * rows.ravel()], dtype=np.float32)
 
 
 @cache
-def _weights() -> dict[str, np.ndarray]:
+def turns() -> np.ndarray:
+    """Turning or mirroring a shape only reorders its description. (6, 8, length): the 8 ways to have each axis up."""
+    grid, rows = np.split(np.arange(CELLS**3 + 3 * (LEVELS + 2)), [CELLS**3])
+    grid, rows = grid.reshape(CELLS, CELLS, CELLS), rows.reshape(3, -1)
+    orders = []
+    for (a, up, b), (_, sign, _) in TURNS.values():
+        for axes, signs in itertools.product([(a, up, b), (b, up, a)], itertools.product((1, -1), [sign], (1, -1))):
+            turned = grid.transpose(axes)[:: signs[0], :: signs[1], :: signs[2]]
+            facts = [[*rows[axis, :LEVELS][::way], *rows[axis, LEVELS:]] for axis, way in zip(axes, signs, strict=True)]
+            orders.append(np.concatenate([turned.ravel(), *facts]))
+    return np.reshape(orders, (len(TURNS), 8, -1))
+
+
+@cache
+def _layers() -> list[np.ndarray]:
+    """Each is (outputs, inputs + 1), with the bias last."""
     with np.load(WEIGHTS) as file:
-        return {name: file[name].astype(np.float32) for name in LAYERS}
+        return [layer.astype(np.float32) for layer in file.values()]
 
 
-def opinion(cloud: np.ndarray) -> np.ndarray:
-    """The log-probability that each axis of a cloud (N, 3) is up: the mean opinion of the cloud turned three ways."""
-    axes = np.stack([direction(axis) for axis in TURNS])  # (6, 3)
-    opinions = logits(np.stack([upright(cloud[:POINTS], turn) for turn in "xyz"]).astype(np.float32), _weights())
-    back = np.stack([(upright(axes, turn) @ axes.T).argmax(1) for turn in "xyz"])
-    mean = np.take_along_axis(opinions, back, axis=1).mean(0)
-    return mean - np.logaddexp.reduce(mean)
+def opinion(xyz: np.ndarray) -> np.ndarray:
+    """The log-probability that each axis of a cloud (N, 3) is up, in the order of TURNS."""
+    x = describe(xyz)[turns()].reshape(len(TURNS) * 8, -1)
+    for depth, layer in enumerate(_layers()):
+        x = (x.clip(0) if depth else x) @ layer[:, :-1].T + layer[:, -1]
+    scores = x.reshape(len(TURNS), 8).mean(1)
+    return scores - np.logaddexp.reduce(scores)

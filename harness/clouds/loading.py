@@ -70,7 +70,7 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
     elif learned:
         up, reason = learned, "shots"
     else:
-        evidence = orientation.evidence(sample(xyz, rgb, 512)[:, :3])
+        evidence = orientation.evidence(sample(xyz, rgb, 1024)[:, :3])
         up, reason = orientation.likeliest([evidence], suffix), "shape"
 
     turn = upright(level, up)

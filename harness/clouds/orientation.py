@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from . import compass
-from .sampling import TURNS, direction, normalize
+from .sampling import TURNS, direction
 
 AXES = list(TURNS)
 DIRECTIONS = np.stack([direction(axis) for axis in AXES])
@@ -31,7 +31,7 @@ def evidence(xyz: np.ndarray) -> np.ndarray:
     """For each of AXES, how much speaks for its being up. xyz (N, 3) is a sample in the file's coordinates."""
     low, high = xyz.min(0), xyz.max(0)
     middle, radius = (low + high) / 2, np.linalg.norm(high - low) / 2
-    scores = compass.opinion(normalize(xyz)).clip(-7)
+    scores = compass.opinion(xyz).clip(-7)
     scores += HINT * (DIRECTIONS @ (np.abs(low) < 0.02 * radius) > 0)  # it rests on the zero of that axis
     nearest, *others = np.argsort(np.abs(middle))
     if (np.abs(middle[others]) > 4 * max(abs(middle[nearest]), radius)).all():  # map coordinates

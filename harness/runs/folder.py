@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ..backbones import NAMES, Backbone, open_backbone
 from ..clouds import Handling
+from ..data.datasets import open_dataset
 from ..data.task import Past
 from ..errors import UserError
-from ..settings import Source
+from ..settings import Experiment, Source
 from ..storage import digest_tensors, read_tensors
 from . import format1
 
@@ -128,6 +129,8 @@ def open_source(source: str | Path | Source, **options: Any) -> tuple[Backbone, 
     if not isinstance(source, Source):
         is_run = str(source) not in NAMES and Path(source).is_dir()
         source = FromRun(run=Path(source), **options) if is_run else FromRun(backbone=str(source), **options)
+    if isinstance(source, Experiment):  # a mistyped name is worth knowing before any download
+        open_dataset(source.data, source.data_root, source.points)
     if not (isinstance(source, FromRun) and source.run):
         return open_backbone(source.backbone_name(), source), None
     results = read_results(source.run)

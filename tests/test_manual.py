@@ -1,0 +1,48 @@
+"""The manual's Python examples, run as they stand."""
+
+import ast
+import re
+from pathlib import Path
+from unittest import mock
+
+import h5py
+import pytest
+import torch
+
+import refine3d
+from refine3d.harness.data.benchmarks import BENCHMARKS
+from tests.commands import ROOT
+from tests.stand_in_model import sphere
+
+
+@pytest.fixture
+def example(cli, capsys):
+    """Runs the first example below a heading, in an empty folder. Gives the lines that it prints."""
+
+    def run(page, heading):
+        text = (ROOT / page).read_text(encoding="utf-8").partition(f"# {heading}\n")[2]
+        with mock.patch.dict(refine3d.ENCODERS), mock.patch.dict(BENCHMARKS):
+            exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {"__name__": "__main__"})
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_a_new_loss(example):
+    without, with_it = (float(line.split()[1]) for line in example("docs/extending.md", "A new loss"))
+    assert with_it > without + 0.01
+
+
+def test_another_encoder(example):
+    torch.manual_seed(0)
+    untuned, tuned = map(float, example("docs/extending.md", "Another encoder")[0].split())
+    assert tuned > untuned + 20
+
+
+def test_a_new_benchmark(example, cheap):
+    Path("data/cups").mkdir(parents=True)
+    for seed, split in enumerate(["train", "test"]):
+        with h5py.File(f"data/cups/{split}.h5", "w") as file:
+            file["label"] = [0, 0, 0, 1, 1, 1]
+            file["data"] = sphere(6, 200, seed) * torch.tensor([[1, 5, 1]] * 3 + [[5, 1, 5]] * 3)[:, None]
+    assert ast.literal_eval(example("docs/extending.md", "A new benchmark")[0]) == {"all": 100}
