@@ -42,6 +42,7 @@ from refine3d.kernels import pointnet
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import farthest_points
 from refine3d.kernels.knn import group
+from refine3d.kernels.norm import LayerNorm
 from refine3d.renders import library
 
 if TYPE_CHECKING:
@@ -157,9 +158,9 @@ class Block(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1 = nn.LayerNorm(width)
+        self.norm1 = LayerNorm(width)
         self.qkv, self.proj = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
-        self.norm2 = nn.LayerNorm(width)
+        self.norm2 = LayerNorm(width)
         self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -531,7 +532,7 @@ class Plus(Config):
     test_views: int = 10  # the most views of a test shape, the cloud itself among them
     top: int = 1024  # how many of the most confident views are kept; by default all
     aggregate: Literal["vote", "mean"] = "mean"  # how the kept views decide
-    sure: float = 3.0  # no more views once the best class is this many times as probable as the next; 0 takes them all
+    sure: float = 2.0  # no more views once the best class is this many times as probable as the next; 0 takes them all
 
     @property
     def sized(self) -> bool:
@@ -545,17 +546,21 @@ class Plus(Config):
         return self.distill * (1 - (z * z_untuned).sum(2)).mean()
 
 
-def gaussians(x: Tensor, members: Tensor, floor: float) -> Tensor:
+def gaussians(x: Tensor, members: Tensor, shrink: float, floor: float) -> tuple[Tensor, Tensor]:
     """Each class as a Gaussian around its shots x (S, K, D); members (S, C) says whose they are.
 
-    All classes share one covariance, so their log-likelihoods are linear in x. -> (C, D + 1), with the bias last
+    All share one covariance, so their log-likelihoods are linear in x. Returns those maps (C, D + 1), with the bias
+    last, and the lead that a typical class has over its nearest rival.
     """
     means = F.normalize(members, p=1, dim=0).T @ x.mean(1)  # (C, D)
     spread = (x - (members @ means)[:, None]).flatten(0, 1)
     covariance = spread.T @ spread / len(spread)  # (D, D), from few shots, so it is shrunk towards a ball
-    covariance += (covariance.diagonal().mean() / 2 + floor) * torch.eye(len(covariance))
+    covariance += (shrink * covariance.diagonal().mean() + floor) * torch.eye(len(covariance))
     weight = torch.linalg.solve(covariance, means.T).T
-    return torch.cat([weight, -(weight * means).sum(1, keepdim=True) / 2], dim=1)
+    bias = -(weight * means).sum(1) / 2
+    at_means = means @ weight.T + bias  # (C, C)
+    leads = (at_means.diagonal()[:, None] - at_means).fill_diagonal_(math.inf)
+    return torch.column_stack([weight, bias]), leads.amin(1).median().clamp(min=1)
 
 
 class PlusModel(Model):
@@ -565,9 +570,10 @@ class PlusModel(Model):
         classes, labels, counts = shots.labels.cpu().unique(return_inverse=True, return_counts=True)
         members = F.one_hot(labels).float()  # (S, C)
         trust = config.head * (counts - 1) / (counts + 15)  # one shot says nothing of how a class varies
-        head = {"head": gaussians(z, members, 1e-6), "head.trust": trust}
+        likelihood, lead = gaussians(z, members, shrink=5, floor=1e-6)
+        head = {"head": likelihood * 10 / lead, "head.trust": trust}  # as fitted, it would be far too sure of itself
         if config.use_size:
-            head["head.size"] = gaussians(shots.objects.sizes.cpu()[:, None], members, 0.01)
+            head["head.size"] = gaussians(shots.objects.sizes.cpu()[:, None], members, shrink=0.5, floor=0.01)[0]
         self.extras = {name: tensor.to(self.backbone.device) for name, tensor in head.items()}
         self.extras |= {"head.classes": classes, "head.sure": torch.tensor(config.sure)}
 

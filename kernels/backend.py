@@ -65,3 +65,8 @@ def numpy_settings() -> Iterator[None]:
 def numpy_on_cpu(tensor: Tensor) -> Any:
     """A NumPy view of a CPU tensor, or else the tensor. NumPy's argmax and sort use SIMD, and PyTorch's do not."""
     return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def is_traced() -> bool:
+    """Whether a graph is being recorded. It must hold only operators that PyTorch knows, and serve any batch."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()

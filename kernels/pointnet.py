@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backend import jit, tl, use_triton
+from .backend import is_traced, jit, tl, use_triton
 
 
 class Folded(NamedTuple):
@@ -53,7 +53,7 @@ def frozen(patches: Tensor, *layers: Any) -> Tensor:
     sizes = patches.shape[1], len(w.first)
     fits = dtype != torch.float32 and all(size in (16, 32, 64, 128) for size in sizes) and sizes[0] <= 32
     with torch.autocast(device.type, enabled=False):
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # a graph must serve any number of patches
+        if is_traced():
             return pointnet_torch(patches, w)
         if fits and use_triton(device):
             return pointnet_triton(patches.contiguous(), w)
@@ -117,14 +117,18 @@ def pointnet_kernel(
     tl.store(out + patch * 2 * H + tl.arange(0, 2 * H)[None, :], pooled, patch < count)
 
 
-def pointnet_triton(patches: Tensor, w: Folded, a=(2, 4), b=(4, 64, 8, 3)) -> Tensor:
+def pointnet_triton(patches: Tensor, w: Folded) -> Tensor:
     (count, size, channels), hidden = patches.shape, len(w.first)
-    out = w.last.new_empty(count, 2 * hidden)
-    given, sizes = (patches, w.first, w.first_bias), (count, channels, size, hidden)
-    with torch.cuda.device_of(patches):
-        pointnet_kernel[(math.ceil(count / a[0]),)](*given, None, None, w.to_pool, out, *sizes, a[0], 0, num_warps=a[1])
-        shared = F.linear(out, w.on_patch, w.middle_bias)
-        pointnet_kernel[(math.ceil(count / b[0]),)](
-            *given, shared, w.on_point, w.last, out, *sizes, b[0], b[1], num_warps=b[2], num_stages=b[3]
+    out, at_once = w.last.new_empty(count, 2 * hidden), 64 // size  # 64 points fill a tensor-core instruction
+    warps = 4 if torch.cuda.get_device_capability(patches.device)[0] == 9 else 8  # others would spill with 4
+
+    def launch(shared: Tensor | None, on_point: Tensor | None, last: Tensor) -> None:
+        tensors, sizes = (patches, w.first, w.first_bias, shared, on_point, last, out), (channels, size, hidden)
+        pointnet_kernel[(math.ceil(count / at_once),)](
+            *tensors, count, *sizes, at_once, 64, num_warps=warps, num_stages=2
         )
+
+    with torch.cuda.device_of(patches):
+        launch(None, None, w.to_pool)
+        launch(F.linear(out, w.on_patch, w.middle_bias), w.on_point, w.last)
     return out.add_(w.last_bias)

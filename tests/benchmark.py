@@ -127,6 +127,10 @@ def main(argv=None):
         whole, one_epoch = (
             against(partial(fine_tuned, model, *inputs, each), Baseline.train, *inputs, each) for each in configs
         )
+        if on_gpu and epochs > 1:  # the baselines would take minutes, and their steps are timed above
+            seconds = compare({"ours": whole["ours"]}, device, 0, warm_ups={"ours": one_epoch["ours"]})["ours"].seconds
+            print(f"\n{name}, {objects} objects x {views} views: {seconds:.2f} s", flush=True)
+            return
         work = objects * views * ((forward - block) * (1 if views_once else epochs) + 3 * block * epochs)
         row(f"{name}, {objects} objects x {views} views", work, whole, one_epoch)
 

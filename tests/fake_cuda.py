@@ -67,7 +67,10 @@ def main(capability, out):
     for name, value in cuda.items():
         mock.patch.object(torch.cuda, name, return_value=value).start()
     mock.patch.object(devices, "pick", return_value=CUDA).start()
-    for name in "harness.replay.use_triton", "kernels.pointnet.use_triton", "harness.runs.run.Run.time_one_sample":
+    for name in (
+        *(f"{module}.use_triton" for module in ("harness.replay", "kernels.pointnet", "kernels.norm")),
+        "harness.runs.run.Run.time_one_sample",
+    ):
         mock.patch(f"refine3d.{name}", return_value=False).start()
     mock.patch("torch.save").start()
     mock.patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False).start()

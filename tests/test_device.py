@@ -74,3 +74,14 @@ def test_repeated_calls_follow_new_clouds_and_new_weights(device):
     for each in model, fresh:
         each.encoder.patches.fc2.weight.neg_()
     assert error(model.encode_points(sphere(2, 300)), fresh.encode_points(sphere(2, 300)).cpu()) < 1e-3
+
+
+@pytest.mark.parametrize("shape", [(3, 65, 128), (1, 513, 384), (1, 1, 100)])
+def test_layer_norm_is_pytorchs_rounded_once(device, shape):
+    torch.manual_seed(0)
+    layer, x = refine3d.LayerNorm(shape[2]).to(device), 3 * torch.randn(shape, device=device) + 1
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        layer.weight.normal_()
+        layer.bias.normal_()
+        ours = layer(x)
+    torch.testing.assert_close(ours.float(), F.layer_norm(x, shape[2:], layer.weight, layer.bias), atol=1e-4, rtol=4e-3)

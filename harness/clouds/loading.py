@@ -21,6 +21,7 @@ class Cloud:
     points: np.ndarray  # (count, 6) float32: xyz with y up, in the unit ball, then rgb in 0..1
     up: str  # the file's axis that is up, or nearest to up
     reason: str  # what said so: "stated", "floor", "shots" or "shape"
+    floor: bool  # whether it stood on one
     evidence: np.ndarray | None  # for each axis, where the shape said
     source_points: int  # points or vertices in the file
     dropped: int  # those of them that were not finite
@@ -58,9 +59,10 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
     learned = handling.axes.get(orientation.ANY)
     stated = handling.up or (None if learned else shape.up)
     learned = learned or handling.axes.get(suffix)
+    expected = (stated or learned) if handling.floors else None
     debris, normal = np.empty((0, 3)), None
     if not handling.raw:
-        xyz, rgb, debris, normal = _cleaned(xyz, rgb, max(count, SCANNED), stated)
+        xyz, rgb, debris, normal = _cleaned(xyz, rgb, max(count, SCANNED), stated, expected)
 
     evidence, level = None, np.eye(3)
     if stated or (handling.raw and not learned):
@@ -82,6 +84,7 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
         points.astype(np.float32),
         up,
         reason,
+        normal is not None,
         evidence,
         source_points=len(finite),
         dropped=int((~finite).sum()),
@@ -95,12 +98,16 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
 
 
 def _cleaned(
-    xyz: np.ndarray, rgb: np.ndarray, count: int, up: str | None
+    xyz: np.ndarray, rgb: np.ndarray, count: int, up: str | None, expected: str | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
-    """The object's xyz and rgb, the points that went, and the floor's normal. A mesh that loses any becomes a cloud."""
+    """The object's xyz and rgb, the points that went, and the floor's normal. A mesh that loses any becomes a cloud.
+
+    `expected` is the axis near which a floor is likely.
+    """
     points, colors = (xyz, rgb) if xyz.ndim == 2 else np.hsplit(sample(xyz, rgb, count), 2)
     kept, normal = ~strays(points), None
-    if floor := support(points[kept], direction(up) if up else None):
+    floor = support(points[kept], direction(up) if up else None)
+    if floor := floor or (support(points[kept], direction(expected), expected=True) if expected else None):
         kept[kept], normal = ~floor[0], floor[1]
         kept[kept] = ~strays(points[kept])
     if kept.all():

@@ -25,6 +25,7 @@ class Handling:
     raw: bool = False
     # Learned from shots: one axis for ANY file, or where they differed, one for each suffix. A floor overrules it.
     axes: Mapping[str, str] = field(default_factory=dict)
+    floors: bool = False  # most shots stood on one
 
 
 def evidence(xyz: np.ndarray) -> np.ndarray:

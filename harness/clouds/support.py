@@ -16,8 +16,13 @@ OVERHANG = 0.15  # a floor reaches at least this far past the object, and farthe
 MAX_TILT = np.radians(65)  # from the up direction, where that is known
 
 
-def support(xyz: np.ndarray, up: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray] | None:
-    """Which of (N, 3) points are the floor, and its unit normal towards the object. None if there is no floor."""
+def support(
+    xyz: np.ndarray, up: np.ndarray | None = None, expected: bool = False
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Which of (N, 3) points are the floor, and its unit normal towards the object. None if there is no floor.
+
+    Where one is `expected`, a floor that is mostly hidden will do.
+    """
     xyz = xyz - xyz.mean(axis=0)
     sample = spread(distinct(xyz)[0], SAMPLE)
     if len(sample) < 2 * MIN_POINTS:
@@ -41,7 +46,7 @@ def support(xyz: np.ndarray, up: np.ndarray | None = None) -> tuple[np.ndarray, 
             (height,), (frame,) = _fit(sample, plane[None])
             noise = max(4.5 * np.median(np.abs(height[plane])), 0.004)
             plane = np.abs(height) < noise
-        if _is_floor(sample @ frame[:, 1:], height, noise):
+        if _is_floor(sample @ frame[:, 1:], height, noise, expected):
             normal = frame[:, 0]
             return xyz @ normal / radius < (sample @ normal - height).mean() + noise, normal
     return None
@@ -58,7 +63,7 @@ def _fit(points: np.ndarray, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return heights * side, frames * side[:, None]
 
 
-def _is_floor(plan: np.ndarray, height: np.ndarray, noise: float) -> bool:
+def _is_floor(plan: np.ndarray, height: np.ndarray, noise: float, expected: bool) -> bool:
     """Whether a plane is a floor, from the points' (N, 2) places on it and their heights over it."""
     on, above, below = np.abs(height) < noise, height > 1.5 * noise, height < -1.5 * noise
     if noise > MAX_NOISE or above.sum() < MIN_POINTS or below.sum() > 0.03 * above.sum():
@@ -67,6 +72,8 @@ def _is_floor(plan: np.ndarray, height: np.ndarray, noise: float) -> bool:
     reach = plan @ [np.cos(angles), np.sin(angles)]  # of each point, in each direction along the plane
     edge, outline = (np.quantile(reach[part], 0.99, axis=0) for part in (on, above))
     # It must reach past the object more than half of the way round, which a laptop's base does not.
+    if expected and np.sort(edge - outline)[-4] > OVERHANG:
+        return True
     if np.sort(edge - outline)[11] < max(OVERHANG, 8 * noise):
         return False
 

@@ -26,8 +26,9 @@ class OwnFiles:
         """Of several copies of a shape, the first stays: in train if one is there."""
         clouds = dict(self._as_read)
         for file, cloud in clouds.items():
-            if cloud.reason == "shape" and cloud.up != self._axes[_suffix(file)]:
-                clouds[file] = self._read(file, self.points, Handling(axes=self._axes))
+            lying = cloud.reason == "shape" and cloud.up != self._agreed.axes[_suffix(file)]
+            if lying or (self._agreed.floors and not (cloud.floor or self.given.floors)):
+                clouds[file] = self._read(file, self.points, self._agreed)
         say(self._summary(list(clouds.values())))
 
         files, signatures = list(clouds), np.stack([np.asarray(cloud.signature) for cloud in clouds.values()])
@@ -48,18 +49,20 @@ class OwnFiles:
     def handling(self) -> Handling:
         """What treats later files as these were treated."""
         if self.given.up:
-            return self.given
+            return replace(self._agreed, axes={})
         clouds = {file: self.clouds[file] for file in self.labels("train")}
         free = [cloud for cloud in clouds.values() if cloud.reason != "floor"]
         axes = Counter(cloud.up for cloud in free or clouds.values())
         if len(axes) > 1 and free:
-            return replace(self.given, axes={_suffix(file): c.up for file, c in clouds.items() if c.reason != "floor"})
+            return replace(
+                self._agreed, axes={_suffix(file): c.up for file, c in clouds.items() if c.reason != "floor"}
+            )
         up = axes.most_common(1)[0][0]
         stated = all(cloud.reason == "stated" for cloud in clouds.values())
-        return replace(self.given, up=up) if stated else replace(self.given, axes={orientation.ANY: up})
+        return replace(self._agreed, up=up if stated else None, axes={} if stated else {orientation.ANY: up})
 
     def dense(self, file: str, count: int) -> np.ndarray:
-        cloud = self._read(file, count, replace(self.given, axes=self.given.axes or self._axes))
+        cloud = self._read(file, count, self._agreed)
         return np.unique(cloud.points[:, :3], axis=0)
 
     @cached_property
@@ -76,8 +79,8 @@ class OwnFiles:
         return clouds
 
     @cached_property
-    def _axes(self) -> dict[str, str]:
-        """For each suffix, the axis that its files agree on. Formats with the same habit decide together."""
+    def _agreed(self) -> Handling:
+        """Whether most files stand on a floor, and each suffix's axis. Formats with the same habit decide together."""
         teaching = self.folders.labels.get("train") or self._as_read
         votes = defaultdict(list)
         for file in teaching:
@@ -85,10 +88,16 @@ class OwnFiles:
             sure = orientation.HINT * (np.array(orientation.AXES) == cloud.up)
             votes[habit].append(sure if cloud.evidence is None else cloud.evidence)
         everyone = [vote for group in votes.values() for vote in group]
-        return {
+        axes = {
             suffix: orientation.likeliest(votes.get(orientation.USUAL.get(suffix), everyone), suffix)
             for suffix in set(map(_suffix, self._as_read))
         }
+        floors = self.given.floors or 2 * sum(self._as_read[file].floor for file in teaching) > len(teaching)
+        return replace(
+            self.given,
+            axes=self.given.axes if orientation.ANY in self.given.axes else {**axes, **self.given.axes},
+            floors=floors,
+        )
 
     def _read(self, file: str, count: int, handling: Handling) -> Cloud:
         return prepare(self.folders.top / file, count, handling, signed=True)
