@@ -195,7 +195,7 @@ class PointBERT(Encoder):
 
     def below(self, clouds: Tensor, frozen: int) -> Features:
         xyz = clouds[..., :3]
-        centers = xyz.take_along_dim(farthest_points(xyz, self.groups)[..., None], dim=1)  # (B, G, 3), spread evenly
+        centers = xyz.gather(1, farthest_points(xyz, self.groups)[..., None].expand(-1, -1, 3))  # (B, G, 3), spread out
         patches = group(clouds[..., : self.channels], centers, self.group_size)  # (B, G, M, channels)
         x = torch.cat([self.cls_token.expand(clouds.shape[0], 1, -1), self.patches(patches)], dim=1)  # (B, T, W)
         return self.through(self.blocks[:frozen], x, centers), centers
@@ -265,7 +265,7 @@ class Model:
     def predict(self, shapes: Sequence[Any], **flags: Any) -> list[dict[str, Any]]:
         """Name the object in each file or raw array. The keywords are the flags of the command, such as classes."""
         defaults = self.run.defaults(Prediction) if self.run else {"points": self.backbone.points}
-        config = Prediction(**defaults | flags, files=())
+        config = Prediction(files=(), **flags).with_defaults(**defaults)
         return [each.record for each in predictions(self, inference.Reader(shapes, config, self.run), config)]
 
     @cached_property

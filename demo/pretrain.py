@@ -10,13 +10,13 @@ from tqdm import trange
 
 from refine3d import PointBERT
 
-from ..harness.clouds.sampling import upright
+from ..harness.clouds.sampling import TURNS, upright
 from ..kernels.augment import augment
 from . import spoil
 
 SHAPE = {"channels": 3, "groups": 64, "group_size": 32, "hidden": 32, "width": 128, "depth": 6, "dim": 512}
 MESHES_PER_STEP, PROCEDURAL_PER_STEP = 64, 192
-STEPS, TAU = 6000, 0.03
+STEPS, TAU = 1500, 0.03
 
 
 def soft_contrast(z: Tensor, own: Tensor, candidates: Tensor) -> Tensor:
@@ -25,8 +25,8 @@ def soft_contrast(z: Tensor, own: Tensor, candidates: Tensor) -> Tensor:
 
 
 def toppled(clouds: Tensor) -> Tensor:
-    """The clouds on their sides, as when the compass is wrong."""
-    turns = clouds.new_tensor(np.stack([upright(np.eye(3), axis) for axis in ("x", "z", "-x", "-z")]))
+    """The clouds with any axis taken as up, as when the compass is wrong."""
+    turns = clouds.new_tensor(np.stack([upright(np.eye(3), axis) for axis in TURNS]))
     angle = spoil.uniform(clouds, 0, 4)
     clouds = spoil.turned(clouds, angle.floor().where(spoil.sometimes(clouds, 0.6), angle) * math.pi / 2, 1)
     return clouds @ turns[torch.randint(len(turns), (len(clouds),), device=clouds.device)].mT
@@ -38,7 +38,7 @@ def encoder_loss(
     """`views` holds each shape whole and then each scanned. The first shapes are the meshes, which have pictures."""
     for axis in 0, 2:
         views = spoil.turned(views, spoil.uniform(views, -0.3, 0.3) * spoil.sometimes(views, 0.15), axis)
-    views = toppled(views).where(spoil.sometimes(views, 0.08)[..., None], views)
+    views = toppled(views).where(spoil.sometimes(views, 0.06)[..., None], views)
     views = augment(views, torch.arange(len(views)), step, jitter=0.012 * (step % 4) / 3)
     with torch.autocast(views.device.type, torch.bfloat16):
         z = encoder(views)
@@ -47,7 +47,7 @@ def encoder_loss(
     loss = soft_contrast(z, names[labels].repeat(2, 1), names)
     loss = loss + 0.5 * soft_contrast(whole[: len(z_image)], z_image, z_image)
     # A scan must find its own shape among the others, so that an embedding keeps more than the name.
-    return loss + 0.6 * F.cross_entropy(scanned @ whole.T / 0.05, torch.arange(len(whole), device=z.device))
+    return loss + 0.3 * F.cross_entropy(scanned @ whole.T / 0.05, torch.arange(len(whole), device=z.device))
 
 
 def pretrain(catalogue: dict[str, Tensor], procedural: Tensor, steps: int, device: torch.device) -> PointBERT:

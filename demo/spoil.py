@@ -54,9 +54,8 @@ def scanned(clouds: Tensor) -> Tensor:
     clouds = floor.where((rank < count * uniform(clouds, 0.03, 0.45) * sometimes(clouds, 0.15))[..., None], clouds)
 
     seen = turned(turned(clouds, uniform(clouds, 0, math.tau), 1), 1.5 * uniform(clouds, 0, 1) ** 2, 0)
-    kept = visible(seen) | sometimes(clouds, 0.55)
-    kept &= (seen[..., 2] > uniform(clouds, -0.2, 0.05)) | sometimes(clouds, 0.8)
-    kept &= (clouds[..., 1] > low[..., 1] + uniform(clouds, 0.003, 0.05)) | sometimes(clouds, 0.8)  # the floor took it
+    kept = visible(seen) | sometimes(clouds, 0.6)
+    kept &= (seen[..., 2] > uniform(clouds, -0.2, 0.05)) | sometimes(clouds, 0.85)
     hole = (seen[..., :2] - uniform(clouds, -0.6, 0.6, 1, 2)).norm(dim=2) < uniform(clouds, 0.1, 0.35)
     kept &= ~hole | sometimes(clouds, 0.8)
 

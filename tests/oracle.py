@@ -44,7 +44,7 @@ class Oracle:
         return self.layers(*group(clouds, self.groups, self.group_size))
 
     def layers(self, patches, centers):
-        x = self.convolutions("encoder.first_conv", patches.flatten(0, 1).mT)
+        x = self.convolutions("encoder.first_conv", patches.flatten(0, 1).transpose(1, 2))
         x = torch.cat([x.max(2, keepdim=True).values.expand_as(x), x], 1)
         x = self.convolutions("encoder.second_conv", x).max(2).values
         x = self.layer(F.linear, "reduce_dim", x.view(len(centers), self.groups, -1))

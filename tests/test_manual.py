@@ -6,13 +6,16 @@ from pathlib import Path
 from unittest import mock
 
 import h5py
+import numpy as np
 import pytest
 import torch
+import trimesh
 
 import refine3d
 from refine3d.harness.data.benchmarks import BENCHMARKS
 from tests.commands import ROOT
 from tests.stand_in_model import sphere
+from tests.test_folders import make
 
 
 @pytest.fixture
@@ -37,6 +40,19 @@ def test_another_encoder(example):
     torch.manual_seed(0)
     untuned, tuned = map(float, example("docs/extending.md", "Another encoder")[0].split())
     assert tuned > untuned + 20
+
+
+def test_the_python_examples_for_a_users_own_scans(example, cheap, cli):
+    make(Path("scans"), *(f"{name}/{k}.npy" for name in ("cup", "pot") for k in range(6)))
+    cli("train", "--data", "scans", "--backbone", "small", "--shots", "1", "--epochs", "1", "--out", "runs/mine")
+    np.save("new.npy", xyz := np.load("scans/cup/0.npy"))
+    trimesh.PointCloud(xyz).export("new.ply")
+    from_file, from_array = (line.split() for line in example("docs/own-data.md", "In Python"))
+    assert from_file[0] == from_array[0] == cli("predict", "new.ply", "--run", "runs/mine", "--csv").split(",")[13]
+
+    Path("rows.tsv").write_text(cli("embed", "scans", "--run", "runs/mine", "--out", "z.npy"))
+    cosines = [float(line.split()[1]) for line in example("docs/own-data.md", "Search by similarity")]
+    assert len(cosines) == 3 and 1 > cosines[0] >= cosines[1] >= cosines[2]
 
 
 def test_a_new_benchmark(example, cheap):

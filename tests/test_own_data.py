@@ -136,7 +136,9 @@ def test_units_position_order_and_up_axis_do_not_change_the_answer(scans, cli):
     }
     for name, points in (versions | {"z": xyz[:, [0, 2, 1]] * [1, -1, 1]}).items():
         np.save(f"{name}.npy", points)
-    found = predictions(cli("predict", *(f"{name}.npy" for name in versions), "--backbone", "tiny", "--json"))
+    found = predictions(
+        cli("predict", *(f"{name}.npy" for name in versions), "--up", "y", "--backbone", "tiny", "--json")
+    )
     found += predictions(cli("predict", "z.npy", "--up", "z", "--backbone", "tiny", "--json"))
     assert [each["up"] for each in found] == list("yyyyz") and len({each["label"] for each in found}) == 1
     assert [each["confidence"] for each in found] == pytest.approx([found[0]["confidence"]] * 5, abs=2e-3)

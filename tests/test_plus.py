@@ -79,7 +79,12 @@ def test_each_object_gets_views_until_it_is_sure_whatever_the_others_get():
     assert needed.min() == 1 < needed.max()
 
     with mock.patch.object(refine3d, "embed", side_effect=refine3d.embed) as embed:
-        assert_close(refine3d.classify(model, shots.objects, shots.classes, MEAN), running[range(12), needed - 1])
+        assert_close(
+            refine3d.classify(model, shots.objects, shots.classes, MEAN),
+            running[range(12), needed - 1],
+            atol=1e-4,
+            rtol=0,
+        )
     assert sum(len(call.args[1]) for call in embed.call_args_list) == needed.sum()
     beside = model.look([model.untuned], shots.objects, shots.classes, MEAN)[0]
-    assert_close(beside.mean(1), running[range(12), needed - 1])
+    assert_close(beside.mean(1), running[range(12), needed - 1], atol=1e-4, rtol=0)

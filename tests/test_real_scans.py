@@ -7,12 +7,13 @@ from pathlib import Path
 import laspy
 import numpy as np
 import pytest
+import trimesh
 from scipy.spatial.transform import Rotation
 
 import refine3d
 from refine3d.harness.clouds import Handling, prepare
 from tests.commands import ROOT
-from tests.scans import FAULTS
+from tests.spoilt_shapes import FAULTS
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +56,11 @@ def test_a_floor_levels_a_tilted_camera_unless_the_axis_is_stated(standing):
     assert levelled.debris[:, 1].mean() < levelled.points[:, 1].min()
 
 
-def test_where_a_shape_lies_tells_the_axis_of_one_that_looks_alike_any_way_up():
-    ball = Rotation.random(2000, random_state=0).apply([1, 0, 0])
-    places = {"y": (0, 0, 0), "z": (5e5, 5e6, 300)}
-    assert all(prepare(ball + place, 64, Handling()).up == axis for axis, place in places.items())
-    assert prepare(ball - [0, 0, ball[:, 2].min()], 64, Handling()).up == "z"
+@pytest.mark.parametrize(
+    ("place", "up"), [((0, 0, 0), "y"), ((5e5, 5e6, 300), "z"), ((5e5, 300, 5e6), "y"), ((0.3, 0, 1), "z")]
+)
+def test_where_a_shape_lies_tells_the_axis_of_one_that_looks_alike_any_way_up(place, up):
+    assert prepare(trimesh.creation.icosphere(3).vertices + place, 64, Handling()).up == up
 
 
 def test_lidar_needs_no_flag_and_later_files_are_treated_as_the_shots_were(lidar, shared, tmp_path):

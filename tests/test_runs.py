@@ -39,10 +39,12 @@ def finished(tmp_path_factory):
 
 def test_the_demo_learns_with_no_download(cli):
     with mock.patch.object(towers.Towers, "build", side_effect=AssertionError("CLIP was loaded")):
-        output = cli("train", "--data", "demo", "--views", "4", "--views-once", "--split", "val", "--out", "run")
+        assert "backbone small" in cli(*QUICK_DEMO, "--split", "val")
+        flags = "--backbone", "tiny", "--views", "4", "--views-once", "--split", "val"
+        output = cli("train", "--data", "demo", *flags, "--out", "run")
     saved = results("run")
     assert saved["accuracy"]["base"] >= saved["zero_shot"]["base"] + 10
-    assert "demo, base-to-new, backbone small" in output and f"{saved['accuracy']['hm']:.2f}" in output
+    assert "demo, base-to-new, backbone tiny" in output and f"{saved['accuracy']['hm']:.2f}" in output
 
 
 def test_a_folder_holds_what_the_manual_says(finished):
@@ -262,6 +264,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         (["--lr", "1e30"], "stopped being finite"),
         (["--device", "cuda:99"], "cannot use device"),
         (["--data", "nowhere"], "neither a folder nor a data set"),
+        (["--recipe", "plus", "--use-size"], "no real size"),
         (["--prompts", "none.json"], "No prompt file"),
     ],
 )
@@ -281,3 +284,20 @@ def test_a_run_of_format_1_opens_whole(cli):
     assert (answer["up"], answer["unknown"]) == ("y", False) and answer["label"] in model.run.classes
     shutil.copytree(folder, "runs/old")
     assert f"{results(folder)['accuracy']['base']:.2f}" in cli("report", "runs")
+
+
+def test_the_command_of_a_run_of_format_1_keeps_it_and_trains_again(cli):
+    shutil.copytree(ROOT / "tests/format1", "run")
+    cli(*QUICK_DEMO, "--backbone", "tiny", "--recipe", "plus", "--out", "run")
+    (kept,) = Path("run/earlier").iterdir()
+    assert contents(kept) == contents(ROOT / "tests/format1") and results("run")["format"] == 2
+
+
+def test_a_run_of_format_2_opens_whole_with_an_empty_cache(cli):
+    """tests/format2 is never written again either. It was tuned with --use-size on such rods and discs."""
+    with mock.patch.object(towers.Towers, "key", None):
+        model = refine3d.load(ROOT / "tests/format2", device="cpu")
+        shapes = sphere(2, 300, seed=99) * torch.tensor([[0.2, 0.2, 3], [1, 1, 0.1]])[:, None]
+        answers = model.predict([*shapes, sphere(1, 300)[0].sign() + sphere(1, 300)[0] / 9])
+    assert [(each["label"], each["up"]) for each in answers[:2]] == [("rod", "z"), ("disc", "z")]
+    assert answers[2]["unknown"] and "head.size" in model.extras and model.run.past.signatures.shape == (12, 15)

@@ -12,7 +12,7 @@ AXES = list(TURNS)
 DIRECTIONS = np.stack([direction(axis) for axis in AXES])
 USUAL = {".obj": "y", ".off": "z", ".stl": "z"}  # a habit of the programs that write these formats, and no rule
 # Log-odds of each axis before the shape is seen. A depth camera has -y up.
-PRIOR = np.array([{"y": 0, "z": -0.3, "-y": -4}.get(axis, -6) for axis in AXES])
+PRIOR = np.array([{"y": 0, "z": -1, "-y": -4}.get(axis, -6) for axis in AXES])
 HINT = 3  # what a habit or a telling position adds to them
 ANY = "*"
 

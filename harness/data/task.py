@@ -97,7 +97,9 @@ class Part:
         """Taking it finds a bad file before training starts."""
         batches = self.batches(256, torch.device("cpu"), "reading")
         return digest(
-            self.labels, [digest(batch.clouds, batch.sizes.nan_to_num().round(decimals=4)) for batch in batches]
+            self.ids,
+            self.labels,
+            [digest(batch.clouds, batch.sizes.nan_to_num().round(decimals=4)) for batch in batches],
         )
 
 
@@ -111,6 +113,8 @@ class Task:
         self.data = open_dataset(config.data, config.data_root, config.points, config.up, config.peer_axes, files)
         if self.data.own:
             self.data.own.sized = past.sized if past else config.sized
+        elif config.sized:
+            raise UserError(f"The shapes of {config.data} have no real size. Leave out --use-size.")
         self.classes, self.protocol = self.data.classes, config.protocol or self.data.protocol
         count, half = len(self.classes), (len(self.classes) + 1) // 2
         halves = {"base": range(half), "new": range(half, count)}

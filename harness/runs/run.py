@@ -86,7 +86,7 @@ class Run:
         whole = (self.folder / RESULTS).exists()
         earlier = read_results(self.folder) if whole else read_progress(self.folder / PROGRESS)
         if earlier and earlier["identity"] != self.results["identity"]:
-            if _command(earlier) != _command(self.results):
+            if not _same_command(earlier, self.results):
                 raise UserError(f"{self.folder} holds a run with other settings or other data. Choose another --out.")
             place = self._set_aside(earlier)
             say(f"{self.folder} held a run of other code, prompts, weights or precision. It is now in {place}.")
@@ -168,10 +168,15 @@ class Run:
         write_text(self.folder / RESULTS, json.dumps(results, indent=1) + "\n")
 
 
-def _command(results: Results) -> object:
-    """What a user would have to change to ask for another run: a flag, or the data."""
-    setting = {key: value for key, value in results.get("setting", {}).items() if key not in ("precision", "data")}
-    return setting, results.get("seed"), results.get("hashes", {}).get("data")
+def _same_command(earlier: Results, results: Results) -> bool:
+    """Whether the user asked for the same: no other flag, and no other data. Format 1 hashed its data another way."""
+
+    def flags(run: Results) -> object:
+        return run["seed"], {key: value for key, value in run["setting"].items() if key not in ("precision", "data")}
+
+    if "code" not in earlier.get("hashes", ()):
+        return "setting" not in earlier or flags(earlier) == flags(results)
+    return flags(earlier) == flags(results) and earlier["hashes"]["data"] == results["hashes"]["data"]
 
 
 def _describe(

@@ -1,4 +1,4 @@
-"""Accuracy on spoilt ModelNet40 shapes, through `predict` with no flags: `python -m tests.scans --data-root DIR`."""
+"""Accuracy on spoilt ModelNet40 shapes, through `predict` with no flags: `python -m tests.spoilt_shapes --data-root DIR`."""
 
 from pathlib import Path
 from typing import Literal
