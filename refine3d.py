@@ -650,9 +650,8 @@ def train(config: Config) -> runs.Results:
             model = tune(untuned, task.shots, config, run.journal)
             run.keep(model.encoder.state_dict(), model.extras, untuned.encode_points)
             for shots, parts in task.trials:  # just these shots, unless so few shapes are left that folds take turns
-                score(
-                    model if shots is task.shots else tune(untuned, shots, config, runs.Journal()), parts, config, run
-                )
+                tested = model if shots is task.shots else tune(untuned, shots, config, runs.Journal())
+                score(tested, parts, config, run)
     return run.results
 
 

@@ -16,7 +16,7 @@ DRAWS, STEPS, BATCH = 1500, 12_000, 128
 
 def descriptions(meshes: Tensor, procedural: Tensor) -> Tensor:
     """Of upright shapes, whole and scanned. Most are square to the axes, as in CAD files, and the rest face any way."""
-    rows = []
+    rows: list[np.ndarray] = []
     for _ in trange(DRAWS, desc="drawing", mininterval=20):
         chosen = [pool[torch.randint(len(pool), (count,))] for pool, count in ((meshes, 16), (procedural, 48))]
         shapes = spoil.reshaped(torch.cat(chosen).float())

@@ -1,4 +1,4 @@
-"""Accuracy on spoilt ModelNet40 shapes, through `predict` with no flags: `python -m tests.spoilt_shapes --data-root DIR`."""
+"""`predict` with no flags on spoilt ModelNet40 shapes: `python -m tests.spoilt_shapes --data-root DIR`."""
 
 from pathlib import Path
 from typing import Literal

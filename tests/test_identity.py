@@ -60,10 +60,8 @@ def test_only_what_code_does_is_in_its_fingerprint():
 def test_a_loss_from_the_users_own_program_counts_as_code(tmp_path, monkeypatch):
     def config(weight):
         scope = {"refine3d": refine3d, "__name__": "notebook"}
-        exec(
-            f"def pull(z): return {weight} * z.sum()\nclass Mine(refine3d.Config):\n def extra_loss(self, z, _): return pull(z)",
-            scope,
-        )
+        exec(f"def pull(z): return {weight} * z.sum()", scope)
+        exec("class Mine(refine3d.Config):\n def extra_loss(self, z, batch): return pull(z)", scope)
         return scope["Mine"](**QUICK, out_root=tmp_path)
 
     folders = [refine3d.train(config(weight))["folder"] for weight in (1, 2, 1)]

@@ -108,7 +108,7 @@ def test_python_and_the_command_line_agree_and_need_no_towers(trained, scans, cl
         "ball",
         "Crème box",
     ]
-    with pytest.raises(refine3d.UserError, match="array 1: .*32"):
+    with pytest.raises(refine3d.UserError, match=r"array 1: .*32"):
         model.predict([file, np.loadtxt(file)[:9]])
 
 

@@ -1,5 +1,6 @@
 """The steps from a file or an array to what the model sees, and a record of what each did."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,11 @@ class Cloud:
     size: np.ndarray  # of that box
     radius: float  # in the file's unit, of the ball that became the unit ball
     signature: np.ndarray | None  # see twins.py
+
+
+def signatures_of(clouds: Iterable[Cloud]) -> np.ndarray:
+    """A row for each of the clouds, which were prepared with `signed`."""
+    return np.stack([np.asarray(cloud.signature) for cloud in clouds])
 
 
 def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..clouds import Cloud, Handling, orientation, prepare, twins
+from ..clouds import Cloud, Handling, orientation, prepare, signatures_of, twins
 from ..errors import UserError
 from ..terminal import progress, say
 from .folders import ClassFolders
@@ -31,19 +31,20 @@ class OwnFiles:
                 clouds[file] = self._read(file, self.points, self._agreed)
         say(self._summary(list(clouds.values())))
 
-        files, signatures = list(clouds), np.stack([np.asarray(cloud.signature) for cloud in clouds.values()])
-        labels = {file: label for split in self.folders.labels.values() for file, label in split.items()}
-        copies = {}
-        for first, second in (
-            (files[a], files[b]) for a, b in twins.pairs(signatures, signatures, self.sized) if a < b
-        ):
-            if labels[first] != labels[second]:
-                raise UserError(f"{first} and {second} in {self.folders.top} are one shape in two classes. Remove one.")
-            copies[second] = first
-        if copies:
+        if copies := self._copies(clouds):
             copy, original = next(iter(copies.items()))
             say(f"Left out {len(copies):,} copies of other shapes, such as {copy}, a copy of {original}.")
         return {file: cloud for file, cloud in clouds.items() if file not in copies}
+
+    def _copies(self, clouds: dict[str, Cloud]) -> dict[str, str]:
+        """Each file that repeats an earlier one's shape, and that one."""
+        files, signatures = list(clouds), signatures_of(clouds.values())
+        labels = {file: label for split in self.folders.labels.values() for file, label in split.items()}
+        copies = {files[b]: files[a] for a, b in twins.pairs(signatures, signatures, self.sized) if a < b}
+        for copy, first in copies.items():
+            if labels[copy] != labels[first]:
+                raise UserError(f"{first} and {copy} in {self.folders.top} are one shape in two classes. Remove one.")
+        return copies
 
     @cached_property
     def handling(self) -> Handling:

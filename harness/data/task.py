@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..clouds import Cloud, Handling, twins
+from ..clouds import Cloud, Handling, signatures_of, twins
 from ..errors import UserError
 from ..settings import Experiment, Naming, Reading, Training
 from ..storage import digest
@@ -198,7 +198,7 @@ class Task:
             return set()
         if self.past.signatures is None:  # a run of format 1 knows its shots only by name
             return {index for index, name in enumerate(split.ids) if name in self.past.shot_ids and not self._held_out}
-        signatures = np.stack([np.asarray(cloud.signature) for cloud in split.files])
+        signatures = signatures_of(split.files)
         return {index for index, _ in twins.pairs(signatures, self.past.signatures, self.past.sized)}
 
     def _shots_among(self, indices: Sequence[int]) -> Part:

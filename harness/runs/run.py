@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...kernels.timing import time_call
 from ..backbones import Backbone
+from ..clouds import signatures_of
 from ..data.task import Part, Task
 from ..errors import UserError
 from ..settings import Experiment
@@ -123,7 +123,7 @@ class Run:
         known = familiarity.fit(untuned(shots.clouds).cpu(), shots.labels)
         known["sentences"] = self.backbone.towers.encode_text([each for group in self.task.sentences for each in group])
         if shots.files:
-            known["signatures"] = torch.from_numpy(np.stack([np.asarray(cloud.signature) for cloud in shots.files]))
+            known["signatures"] = torch.from_numpy(signatures_of(shots.files))
         for name, tensors in {"tuned": tuned, "classes": known}.items():
             tensors = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
             write_tensors(self.folder / TENSORS[name], tensors, refine3d=str(FORMAT))
