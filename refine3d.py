@@ -584,9 +584,9 @@ class PlusModel(Model):
         if known := [c for c, name in enumerate(classes.names) if name in row_of]:
             rows = [row_of[classes.names[c]] for c in known]
             likelihood = F.pad(z, (0, 1), value=1) @ head["head"][rows].T  # (B, K, known)
-            both = logits[..., known] + head["head.trust"][rows] * (likelihood - likelihood.amax(2, keepdim=True))
             if "head.size" in head:  # a benchmark's shapes have no size, and get no opinion
-                both += (F.pad(objects.sizes, (0, 1), value=1) @ head["head.size"][rows].T).nan_to_num()[:, None]
+                likelihood += (F.pad(objects.sizes, (0, 1), value=1) @ head["head.size"][rows].T).nan_to_num()[:, None]
+            both = logits[..., known] + head["head.trust"][rows] * (likelihood - likelihood.amax(2, keepdim=True))
             logits[..., known] = both - both.amax(2, keepdim=True) + logits[..., known].amax(2, keepdim=True)
         return logits
 
