@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -131,7 +131,8 @@ class Engine:
 
         def run(*some: Tensor) -> Tensors:
             if not depth:
-                return mixed(*some)
+                with OneDnn() if self._wants_onednn() else nullcontext():
+                    return mixed(*some)
             if room < 0:
                 return checkpoint(mixed, *some, use_reentrant=False)
             with torch.autograd.graph.saved_tensors_hooks(counted, lambda activation: activation):
@@ -139,6 +140,21 @@ class Engine:
 
         outputs = [run(*some) for some in zip(*(tensor.split(size) for tensor in inputs), strict=True)]
         return tuple(map(torch.cat, zip(*outputs, strict=True))) if outputs[1:] else outputs[0]
+
+    def _wants_onednn(self) -> bool:
+        """On AMD's processors with AVX-512, which are those with bf16, MKL takes twice as long for fp32."""
+        plain = self.device.type == "cpu" and self.precision == "fp32" and not torch.is_grad_enabled()
+        return plain and quickest_precision(self.device) == "bf16"
+
+
+class OneDnn(torch.overrides.TorchFunctionMode):
+    """Inside this context, oneDNN computes linear layers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and not kwargs:
+            x, weight, bias = (*args, None)[:3]
+            return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+        return func(*args, **(kwargs or {}))
 
 
 def _depth_of_gradients(encoder: Any) -> int:

@@ -13,6 +13,7 @@ SEEDS = 64  # planes grow from this many patches, so that a floor with a tenth o
 SLAB = 0.03  # a growing plane takes in the points this near to it
 MAX_NOISE = 0.05  # anything rougher is a board or a curved face
 OVERHANG = 0.15  # a floor reaches at least this far past the object, and farther if it is noisy
+AROUND = np.stack([wave(np.arange(24) * np.pi / 12) for wave in (np.cos, np.sin)])  # directions along a plane
 MAX_TILT = np.radians(65)  # from the up direction, where that is known
 
 
@@ -40,8 +41,11 @@ def support(
         hopeful &= frames[:, :, 0] @ up > np.cos(MAX_TILT) * np.linalg.norm(up)
 
     while hopeful.any():
-        plane = planes[(hopeful * planes.sum(axis=1)).argmax()]
+        largest = (hopeful * planes.sum(axis=1)).argmax()
+        plane = planes[largest]
         hopeful &= (planes & plane).sum(axis=1) < planes.sum(axis=1) / 2  # the others that found the same plane
+        if not _juts_out(sample @ frames[largest, :, 1:], plane):
+            continue
         for _ in range(4):  # narrow or widen it to three standard deviations of its own noise
             (height,), (frame,) = _fit(sample, plane[None])
             noise = max(4.5 * np.median(np.abs(height[plane])), 0.004)
@@ -63,13 +67,19 @@ def _fit(points: np.ndarray, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return heights * side, frames * side[:, None]
 
 
+def _juts_out(plan: np.ndarray, on: np.ndarray) -> bool:
+    """A quick look that rules out most faces of an object: does the plane reach past the rest anywhere?"""
+    reach = AROUND[:, ::3].T @ plan.T
+    rest = np.sort(reach[:, ~on], axis=1)
+    return bool(rest.size and (reach[:, on].max(axis=1) - rest[:, int(0.95 * rest.shape[1])]).max() > OVERHANG)
+
+
 def _is_floor(plan: np.ndarray, height: np.ndarray, noise: float, expected: bool) -> bool:
     """Whether a plane is a floor, from the points' (N, 2) places on it and their heights over it."""
     on, above, below = np.abs(height) < noise, height > 1.5 * noise, height < -1.5 * noise
     if noise > MAX_NOISE or above.sum() < MIN_POINTS or below.sum() > 0.03 * above.sum():
         return False
-    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
-    reach = plan @ [np.cos(angles), np.sin(angles)]  # of each point, in each direction along the plane
+    reach = plan @ AROUND  # of each point, in each direction along the plane
     edge, outline = (np.quantile(reach[part], 0.99, axis=0) for part in (on, above))
     # It must reach past the object more than half of the way round, which a laptop's base does not.
     if expected and np.sort(edge - outline)[-4] > OVERHANG:
