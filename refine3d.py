@@ -509,7 +509,7 @@ def merge_lora(encoder: nn.Module) -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The `plus` recipe, which is ours and not the paper's. Three ideas, each measured in docs/results.md.
+# The `plus` recipe, which is ours and not the paper's. Three ideas; docs/results.md has its figures.
 
 
 @dataclass(frozen=True, kw_only=True)
