@@ -97,7 +97,7 @@ def complete(chats: list[list[dict[str, str]]], options: Options) -> list[str]:
         tokenizer: Any = AutoTokenizer.from_pretrained(options.model, padding_side="left")
         texts = tokenizer.apply_chat_template(chats, tokenize=False, continue_final_message=True)
         model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise UserError(f"Cannot load {options.model} as a chat model. Check --model.\n{error}") from error
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from refine3d.kernels import backend
+import refine3d
+from refine3d.kernels import backend, norm, pointnet
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import MOST_TILES, TILE, farthest_points
 from refine3d.kernels.knn import group, nearest
@@ -49,6 +50,18 @@ def compiled(request, monkeypatch, capsys, tmp_path):
 
 def spills(log):
     return set(re.findall(r"(\d+) bytes spill", log))
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_frozen_layers_kernels_compile_for_tensor_cores(compiled, dtype):
+    layers = refine3d.PatchEncoder(3, 32, 64).requires_grad_(False)
+    w = pointnet.fold(layers.fc1, layers.bn1, layers.fc2, layers.fc3, layers.bn3, layers.fc4)
+    w = pointnet.Folded(*w[:2], *(each.to(dtype).contiguous() for each in w[2:]))
+    with mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)):
+        pointnet.pointnet_triton(torch.zeros(5, 32, 3), w)
+    norm.norm_triton(torch.zeros(5, 384), torch.ones(384), torch.ones(384), 1e-5, dtype)
+    assert [(spills(log), "mma" in ptx) for ptx, log in compiled] == [({"0"}, True), ({"0"}, True), ({"0"}, False)]
 
 
 @needs_triton

@@ -62,7 +62,7 @@ def test_the_head_reorders_its_own_classes_and_leaves_new_names_and_single_shots
 
 
 def test_size_tells_apart_what_has_one_shape():
-    shots = shots_of(sphere(1, 128).expand(8, -1, -1))
+    shots = shots_of(sphere(1, 128).expand(32, -1, -1))
     shots = shots._replace(objects=Objects(shots.objects.clouds, shots.labels[:, None].float().expand(-1, 2)))
     for use_size, distinct in (False, 1), (True, 4):
         labels = refine3d.classify(with_head(shots, use_size=use_size), shots.objects, shots.classes, MEAN).argmax(1)

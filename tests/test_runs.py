@@ -204,6 +204,7 @@ def test_two_processes_share_an_empty_cache(tmp_path, monkeypatch):
 def test_two_runs_cannot_write_one_folder(tmp_path, cli):
     from filelock import FileLock
 
+    (tmp_path / "run").mkdir()
     with FileLock(tmp_path / "run/.lock"), pytest.raises(SystemExit, match="Another process"):
         cli(*QUICK_DEMO, "--out", "run")
 
