@@ -34,6 +34,8 @@ def main(commands: dict[str, Command], argv: Sequence[str] | None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot encode
     try:
         _dispatch(commands, name, rest)
+    except BrokenPipeError:  # only --help writes without `tell`
+        tell("")
     except KeyboardInterrupt:
         say("Stopped. The same command carries on from here.")
         sys.exit(130)

@@ -36,9 +36,8 @@ PLACES = {"out", "out_root", "data_root", "device", "run"}
 class Source:
     """Which model, and where it runs."""
 
-    backbone: str | None = (
-        None  # ulip2 (the default; small for the demo), ulip, ulip2-rgb, small, tiny, or a checkpoint
-    )
+    # ulip2 (the default; small for the demo), ulip, ulip2-rgb, small, tiny, or a checkpoint
+    backbone: str | None = None
     data_root: Path = Path("data")  # where benchmarks and checkpoints/ are looked for before any download
     device: str = "auto"  # cpu, cuda, cuda:1, mps, ...
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is mixed precision where the hardware has it

@@ -5,9 +5,8 @@ import numpy as np
 from .shapes import Shape
 from .strays import distinct
 
-WAVES = (
-    np.random.RandomState(0).normal(0, 2, (4, 12)).astype(np.float32)
-)  # a direction and a phase each; runs store these
+# A direction and a phase each. Runs store signatures, so these must never change.
+WAVES = np.random.RandomState(0).normal(0, 2, (4, 12)).astype(np.float32)
 
 
 def signature(shape: Shape, finite: np.ndarray) -> np.ndarray:

@@ -22,13 +22,8 @@ from ..storage import digest_tensors, read_tensors
 from . import format1
 
 FORMAT = 2
-RESULTS, PROGRESS, PREDICTIONS, SUMMARY, CODE = (
-    "results.json",
-    "progress.pt",
-    "predictions.csv",
-    "summary.png",
-    "method.py",
-)
+RESULTS, PROGRESS, PREDICTIONS = "results.json", "progress.pt", "predictions.csv"
+SUMMARY, CODE = "summary.png", "method.py"
 TENSORS = {"tuned": "tuned.safetensors", "classes": "classes.safetensors"}  # by the name of each one's hash
 EXTRAS = "head"  # how the keys start that are not the encoder's
 Results = dict[str, Any]
@@ -152,9 +147,7 @@ def open_source(source: str | Path | Source, **options: Any) -> tuple[Backbone, 
     extras = {key: tuned.pop(key) for key in list(tuned) if key.partition(".")[0] == EXTRAS}
     if known:
         sentences = [sentence for group in results["prompts"].values() for sentence in group]
-        backbone.towers.known, backbone.towers.expected = (
-            dict(zip(sentences, known["sentences"], strict=True)),
-            hashes["towers"],
-        )
+        backbone.towers.known = dict(zip(sentences, known["sentences"], strict=True))
+        backbone.towers.expected = hashes["towers"]
     extras = format1.head(extras) if results["format"] == 1 else extras
     return backbone, Saved(results, tuned, {key: each.to(backbone.device) for key, each in extras.items()}, known)

@@ -63,9 +63,8 @@ def checked(clouds: Tensor, device: torch.device) -> Tensor:
     if not (radius.isfinite() & (radius > 0)).all():
         raise UserError("Every cloud must be finite and have some extent. `predict` drops rows of NaN for you.")
     off_centre = torch.minimum(xyz.mean(1).norm(dim=1), (xyz.amin(1) + xyz.amax(1)).norm(dim=1) / 2)
-    fine = (off_centre < NEARLY) & (
-        (xyz.norm(dim=2).amax(1) - 1).abs() < 2.5 * NEARLY
-    )  # a view is up to 1.2 times as large
+    off_scale = (xyz.norm(dim=2).amax(1) - 1).abs()
+    fine = (off_centre < NEARLY) & (off_scale < 2.5 * NEARLY)  # a view is up to 1.2 times as large
     xyz = xyz.where(fine[:, None, None], centred / radius[:, None, None])
     return torch.cat([xyz, rgb], dim=2).float().to(device)
 
