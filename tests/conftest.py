@@ -1,6 +1,7 @@
 import os
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -29,6 +30,16 @@ def seeded_state(shared):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["REFINE3D_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def auto_is_the_cpu():
+    """So that a test means the same on a machine with a GPU. Those for the GPU name it."""
+    from refine3d.harness import devices
+
+    pick = devices.pick
+    with mock.patch.object(devices, "pick", lambda name="auto": pick("cpu" if name == "auto" else name)):
+        yield
 
 
 @pytest.fixture

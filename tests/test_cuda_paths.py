@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from refine3d import UserError
-from refine3d.harness import devices
+from refine3d.harness.devices import pick
 from tests.commands import ROOT
 
 
@@ -26,9 +26,9 @@ def test_a_gpu_that_cannot_compute_is_named_with_the_remedy(failure, capsys):
         return torch.zeros(shape)
 
     with mock.patch("torch.cuda.device_count", return_value=1), mock.patch("torch.ones", ones):
-        assert devices.pick().type == "cpu"
+        assert pick().type == "cpu"
         with pytest.raises(UserError, match=f"{failure}.*update the driver"):
-            devices.pick("cuda")
+            pick("cuda")
     assert f"'cuda:0': {failure}. This torch" in capsys.readouterr().err
 
 

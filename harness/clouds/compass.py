@@ -26,9 +26,8 @@ def describe(xyz: np.ndarray) -> np.ndarray:
     counts = (x[:, :, None] * y[:, None]).reshape(len(xyz), -1).T @ z
     grid = np.sqrt(counts * CELLS**3 / len(xyz)).reshape(CELLS, CELLS, CELLS) - 0.6
     profiles = np.sqrt(shares(LEVELS).mean(1) * LEVELS) - 1  # a shelf or a seat is a peak
-    lopsided = [
-        np.log(np.mean((grid - np.flip(grid, axis)) ** 2) + 0.01) + 2 for axis in range(3)
-    ]  # as top and bottom are
+    # Most things mirror from left to right, and few from top to bottom.
+    lopsided = [np.log(np.mean((grid - np.flip(grid, axis)) ** 2) + 0.01) + 2 for axis in range(3)]
     rows = np.column_stack([profiles, 3 * extent / extent.max(), lopsided])
     return np.concatenate([grid.ravel(), 2 * rows.ravel()], dtype=np.float32)
 
