@@ -152,7 +152,7 @@ class OneDnn(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and not kwargs:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args if len(args) == 3 else (*args, None)
             return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
         return func(*args, **(kwargs or {}))
 
