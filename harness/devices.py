@@ -152,8 +152,8 @@ class OneDnn(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and not kwargs:
-            x, weight, bias = args if len(args) == 3 else (*args, None)
-            return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+            bias = args[2] if len(args) > 2 else None
+            return torch.ops.mkldnn._linear_pointwise(args[0].contiguous(), args[1], bias, "none", [], "")
         return func(*args, **(kwargs or {}))
 
 
