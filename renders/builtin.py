@@ -9,8 +9,7 @@ from torch import Tensor
 from . import scene
 from .surface import EXTENT, VOXEL, blurred, framed, solid
 
-SIZE = 224
-RAYS, STEPS = 112, 72  # across the picture and along a ray; more would show nothing that the voxels hold
+SIZE, STEPS = 224, 72  # rays across the picture, and steps along each
 LEVEL = 0.28  # the density at which a ray has hit
 
 
@@ -31,14 +30,13 @@ def render(clouds: Sequence[Tensor], cameras: Sequence[int], device: torch.devic
     sky = 1 + normals[..., 1] / 2  # evenly lit, an underside would be as grey as the background
     light = scene.SUN * (normals * sun).sum(-1).clamp(min=0) + scene.AMBIENT * sky
     grey = (scene.ALBEDO * light * openness).clamp(0, 1) ** (1 / 2.2)
-    pictures = grids.new_zeros(len(clouds), RAYS * RAYS).index_copy(1, pixels, covered * (grey - scene.BACKGROUND))
-    pictures = F.interpolate(pictures.view(-1, 1, RAYS, RAYS), SIZE, mode="bicubic")[:, 0]
-    return (pictures + scene.BACKGROUND).clamp(0, 1)
+    pictures = grids.new_zeros(len(clouds), SIZE * SIZE).index_copy(1, pixels, covered * (grey - scene.BACKGROUND))
+    return pictures.view(-1, SIZE, SIZE) + scene.BACKGROUND
 
 
 def _rays(seen: Tensor) -> tuple[Tensor, Tensor]:
     """The pixels (P,) in a rectangle around the points, which are given in the camera's axes, and their rays (P, 3)."""
-    across = torch.linspace(-0.5, 0.5, RAYS) * scene.SENSOR_MM / scene.FOCAL_MM
+    across = torch.linspace(-0.5, 0.5, SIZE) * scene.SENSOR_MM / scene.FOCAL_MM
     xy = torch.stack(torch.meshgrid(across, -across, indexing="xy"), dim=-1).flatten(0, 1)
     low, high = (seen[:, :2] / (scene.DISTANCE - seen[:, 2:])).aminmax(dim=0)
     pixels = ((xy > low - 0.08) & (xy < high + 0.08)).all(-1).nonzero()[:, 0]
