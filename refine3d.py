@@ -170,11 +170,7 @@ class Block(nn.Module):
 
     def attention(self, x: Tensor) -> Tensor:
         heads = self.qkv(x).unflatten(2, (-1, self.HEAD_WIDTH)).transpose(1, 2)  # (B, 3 * heads, T, HEAD_WIDTH)
-        q, k, v = heads.chunk(3, dim=1)
-        if q.is_cpu and q.dtype == torch.bfloat16:  # the one case in which the formula beats PyTorch's fused kernel
-            attended = (q / math.sqrt(self.HEAD_WIDTH) @ k.mT).softmax(-1) @ v
-        else:
-            attended = F.scaled_dot_product_attention(q, k, v)
+        attended = F.scaled_dot_product_attention(*heads.chunk(3, dim=1))  # softmax(q k^T / sqrt(HEAD_WIDTH)) v
         return self.proj(attended.transpose(1, 2).flatten(2))  # the heads side by side again: (B, T, W)
 
 

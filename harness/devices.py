@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..kernels import onednn
 from .errors import UserError
 from .storage import cache_dir
 from .terminal import say
@@ -69,8 +70,7 @@ def _probed(name: str) -> torch.device:
 def quickest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
-    native = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-    return "bf16" if native else "fp32"
+    return "bf16" if device.type == "cpu" and onednn.has_bf16() else "fp32"
 
 
 def keep_freed_memory() -> None:
@@ -117,11 +117,12 @@ class Engine:
         depth = _depth_of_gradients(encoder) if torch.is_grad_enabled() else 0
         size = max(1, CHUNK_VALUES.get(self.device.type, 2**25) // (encoder.widest * max(1, depth)))
         room = _room_for_activations(self.device) if depth else 0
+        routes = onednn.quicker(self.device)
 
         def mixed(*some: Tensor) -> Tensors:
             # Gradients underflow in fp16, so there only frozen layers use it.
             enabled = self.precision == "bf16" or (self.precision == "fp16" and not depth)
-            with torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled):
+            with torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled), routes:
                 return function(some)
 
         def counted(activation: Tensor) -> Tensor:
@@ -131,8 +132,7 @@ class Engine:
 
         def run(*some: Tensor) -> Tensors:
             if not depth:
-                with OneDnn() if self._wants_onednn() else nullcontext():
-                    return mixed(*some)
+                return mixed(*some)
             if room < 0:
                 return checkpoint(mixed, *some, use_reentrant=False)
             with torch.autograd.graph.saved_tensors_hooks(counted, lambda activation: activation):
@@ -140,21 +140,6 @@ class Engine:
 
         outputs = [run(*some) for some in zip(*(tensor.split(size) for tensor in inputs), strict=True)]
         return tuple(map(torch.cat, zip(*outputs, strict=True))) if outputs[1:] else outputs[0]
-
-    def _wants_onednn(self) -> bool:
-        """On AMD's processors with AVX-512, which are those with bf16, MKL takes twice as long for fp32."""
-        plain = self.device.type == "cpu" and self.precision == "fp32" and not torch.is_grad_enabled()
-        return plain and quickest_precision(self.device) == "bf16"
-
-
-class OneDnn(torch.overrides.TorchFunctionMode):
-    """Inside this context, oneDNN computes linear layers."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear and not kwargs:
-            bias = args[2] if len(args) > 2 else None
-            return torch.ops.mkldnn._linear_pointwise(args[0].contiguous(), args[1], bias, "none", [], "")
-        return func(*args, **(kwargs or {}))
 
 
 def _depth_of_gradients(encoder: Any) -> int:

@@ -57,7 +57,7 @@ def frozen(patches: Tensor, *layers: Any) -> Tensor:
             return pointnet_torch(patches, w)
         if fits and use_triton(device):
             return pointnet_triton(patches.contiguous(), w)
-        at_once = (2**19 if patches.is_cpu else 2**27) // (4 * math.prod(sizes))  # on a CPU, what stays in its cache
+        at_once = (2**21 if patches.is_cpu else 2**27) // (4 * math.prod(sizes))  # on a CPU, what stays in its cache
         return torch.cat([pointnet_torch(some, w) for some in patches.split(max(1, at_once))])
 
 
