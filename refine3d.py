@@ -423,17 +423,20 @@ def test_views(clouds: Tensor, numbers: range, config: Inference) -> Iterator[Te
         yield make_views(clouds[some // len(numbers)], numbers.start + some % len(numbers), 0, config)
 
 
-def embed_test_views(models: Sequence[Model], clouds: Tensor, numbers: range, config: Inference) -> Tensor:
-    """(B, N, channels) -> (models, B, K, D)"""
-    z = [embed(models, views) for views in test_views(clouds, numbers, config)]
-    return torch.cat(z, dim=1).unflatten(1, (len(clouds), -1))
+def embed_test_views(models: Sequence[Model], objects: Objects, numbers: range, config: Inference) -> Tensor:
+    """-> (models, B, K, D)"""
+    z = [objects.z[:, :, None]] if objects.z is not None and 0 in numbers else []  # view 0 may be known already
+    if numbers := numbers[len(z) :]:
+        each = [embed(models, views) for views in test_views(objects.clouds, numbers, config)]
+        z.append(torch.cat(each, dim=1).unflatten(1, (-1, len(numbers))))
+    return torch.cat(z, dim=2)
 
 
 def class_probabilities(
     models: Sequence[Model], objects: Objects, numbers: range, classes: Classes, config: Inference
 ) -> Tensor:
     """Eq. 1's softmax, for each model and each view. -> (models, B, K, C)"""
-    z = embed_test_views(models, objects.clouds, numbers, config)
+    z = embed_test_views(models, objects, numbers, config)
     logits = [model.logits(z[m], objects, classes, config) for m, model in enumerate(models)]
     return torch.stack(logits).softmax(-1)
 
@@ -562,7 +565,7 @@ def gaussians(x: Tensor, members: Tensor, shrink: float, floor: float) -> tuple[
 class PlusModel(Model):
     def finish(self, shots: Shots, config: Plus) -> None:
         """Fit the head to the classes that had shots."""
-        z = embed_test_views([self], shots.objects.clouds, range(config.test_views), config)[0].cpu()  # (S, K, D)
+        z = embed_test_views([self], shots.objects, range(config.test_views), config)[0].cpu()  # (S, K, D)
         classes, labels, counts = shots.labels.cpu().unique(return_inverse=True, return_counts=True)
         members = F.one_hot(labels).float()  # (S, C)
         trust = config.head * (counts - 1) / (counts + 15)  # one shot says nothing of how a class varies
@@ -675,8 +678,9 @@ def predictions(model: Model, reader: inference.Reader, config: Prediction) -> I
     names, prompts = inference.classes_and_prompts(config, model.run)
     classes = Classes(names, model.encode_classes(prompts))
     for batch in reader.batches(model.backbone.device):
-        unknown = inference.unknown(batch, model.run, lambda clouds: model.untuned.encode_points(clouds))
-        yield from inference.labelled(batch, names, classify(model, batch.objects, classes, config), unknown)
+        z = embed([model, model.untuned] if model.run else [model], batch.objects.clouds)
+        probabilities = classify(model, batch.objects._replace(z=z[:1]), classes, config)
+        yield from inference.labelled(batch, names, probabilities, inference.unknown(z[-1], model.run))
 
 
 def predict(config: Prediction) -> None:

@@ -44,7 +44,7 @@ class Baseline:
         return torch.cat([self.embed(piece) for piece in clouds.split(self.piece)])
 
     def train(self, shots, config):
-        (clouds, _), labels, (_, z_text), z_image = shots
+        (clouds, *_), labels, (_, z_text), z_image = shots
         optimizer = torch.optim.SGD(self.tuned, config.lr, config.momentum, weight_decay=config.weight_decay)
         for _ in range(config.epochs):
             for batch in torch.randperm(len(clouds), device=clouds.device).split(config.batch_size):

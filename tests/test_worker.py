@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from refine3d.harness.clouds import worker
+from refine3d.harness.clouds import Handling, prepare, prepare_all, worker
 from refine3d.harness.clouds.formats import read
 from refine3d.harness.errors import UserError
 from tests.conftest import ROOT
@@ -37,7 +37,7 @@ def test_a_crash_costs_only_its_own_file(cloud, crash):
 
 def test_a_worker_that_ended_while_idle_costs_nothing(cloud):
     read(cloud)
-    process = worker._worker(os.getpid())
+    process = worker.IDLE[os.getpid()][-1]
     process.send_signal(signal.SIGTERM)
     process.wait()
     np.testing.assert_array_equal(read(cloud).points, POINTS)
@@ -60,6 +60,19 @@ def test_what_a_library_prints_does_not_spoil_the_answer():
 def test_threads_get_their_own_answers():
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda number: worker.call(abs, -number), range(200))) == list(range(200))
+
+
+def test_what_is_raised_there_is_raised_here():
+    with pytest.raises(ZeroDivisionError):
+        worker.call(divmod, 1, 0)
+
+
+def test_many_sources_at_once_give_what_each_gives_alone(cloud):
+    sources = [*np.random.default_rng(1).normal(size=(40, 60, 3)), cloud, cloud.with_name("gone.npy"), np.ones((50, 3))]
+    *clouds, gone, flat = prepare_all(sources, 64, Handling())
+    assert "gone.npy" in str(gone) and "no extent" in str(flat)
+    for source, together in zip(sources, clouds, strict=False):
+        np.testing.assert_array_equal(together.points, prepare(source, 64, Handling()).points)
 
 
 def test_one_process_reads_every_file_and_has_no_torch(cloud, monkeypatch):

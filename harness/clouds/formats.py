@@ -1,6 +1,8 @@
 """A file's points or mesh, as the file has them. Each library is imported only when its format is read."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..errors import UserError
 from . import arrays, meshes, ply, scans, scenes, text, worker
@@ -26,31 +28,37 @@ READERS = {
 SUFFIXES = frozenset(READERS)
 
 
-def read(path: Path) -> Shape:
-    """Read the format that the suffix names. Whatever is wrong, a crash included, is a UserError naming the file."""
-    answer = worker.call(_shape_or_fault, Path(path).absolute()) or "its reader crashed; export it again"
-    if isinstance(answer, str):
-        raise UserError(f"{path}: {' '.join(answer.split())}")
-    return answer
+def read(path: Path, then: Callable[[Shape], Any] | None = None) -> Any:
+    """The Shape in the format that the suffix names, or what `then` makes of it without sending it between processes.
+
+    Whatever is wrong, a crash included, is a UserError naming the file.
+    """
+    try:
+        if answer := worker.call(_read, Path(path).absolute(), then):
+            return answer
+        raise UserError("its reader crashed; export it again")
+    except UserError as error:
+        raise UserError(f"{path}: {' '.join(str(error).split())}") from None
 
 
-def _shape_or_fault(path: Path) -> Shape | str:
+def _read(path: Path, then: Callable[[Shape], Any] | None) -> Any:
     suffix = path.suffix.lower()
     try:
         size = path.stat().st_size
         if not (size and path.is_file()):
-            return "the file is empty" if path.is_file() else "it is not a file"
+            raise UserError("the file is empty" if path.is_file() else "it is not a file")
         if suffix not in READERS:
-            return f"unknown format; the known ones are {' '.join(READERS)}"
+            raise UserError(f"unknown format; the known ones are {' '.join(READERS)}")
         check_size(size=size)
         shape = READERS[suffix](path)
         check_units(shape.points)
-        return shape
-    except UserError as error:
-        return str(error)
+    except UserError:
+        raise
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-        return str(error.strerror)
+        raise UserError(error.strerror) from None
     except ModuleNotFoundError as error:
-        return f"reading it needs {error.name}; install it with `pip install {error.name}`"
+        raise UserError(f"reading it needs {error.name}; install it with `pip install {error.name}`") from None
     except BaseException as error:  # each library has its own ways to fail, and a Rust panic is no Exception
-        return f"it is truncated, damaged or not a {suffix} file ({str(error)[:200] or type(error).__name__})"
+        cause = str(error)[:200] or type(error).__name__
+        raise UserError(f"it is truncated, damaged or not a {suffix} file ({cause})") from None
+    return then(shape) if then else shape

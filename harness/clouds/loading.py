@@ -1,13 +1,16 @@
 """The steps from a file or an array to what the model sees, and a record of what each did."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import UserError
-from . import formats, orientation, twins
+from . import formats, orientation, twins, worker
 from .orientation import Handling
 from .sampling import GREY, ball_around, direction, sample, upright
 from .shapes import Shape
@@ -15,6 +18,9 @@ from .strays import spread, strays
 from .support import support
 
 SCANNED = 10_000  # points of a mesh that the clean-up looks at
+MOST_WORKERS, BYTES_AT_ONCE = 8, 2**26
+
+Source = Path | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,38 @@ def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
     return prepare(Path(path), count, Handling(up))
 
 
-def prepare(source: Path | np.ndarray, count: int, handling: Handling, signed: bool = False) -> Cloud:
-    if isinstance(source, np.ndarray):
-        return _prepare(formats.from_array(source), "", count, handling, signed)
-    shape = formats.read(source)
+def prepare(source: Source, count: int, handling: Handling, signed: bool = False) -> Cloud:
+    suffix = source.suffix.lower() if isinstance(source, Path) else ""
+    steps = partial(_prepare, suffix=suffix, count=count, handling=handling, signed=signed)
+    if isinstance(source, Path):
+        return formats.read(source, steps)
+    if cloud := worker.call(steps, formats.from_array(source)):
+        return cloud
+    raise UserError("the process that cleans it was killed, perhaps for want of memory")
+
+
+def prepare_all(
+    sources: Sequence[Source], count: int, handling: Handling, signed: bool = False
+) -> Iterator[Cloud | UserError]:
+    """Each one's cloud or fault, in order. Several are at work at once, unless they are few or might fill memory."""
+
+    def attempt(source: Source) -> Cloud | UserError:
+        try:
+            return prepare(source, count, handling, signed)
+        except UserError as error:
+            return error
+
+    sizes = [each.nbytes if isinstance(each, np.ndarray) else _size(each) for each in sources]
+    workers = min(MOST_WORKERS, os.cpu_count() or 1, len(sources) // 16, BYTES_AT_ONCE // max([1, *sizes]))
+    with ThreadPoolExecutor(max(1, workers)) as threads:
+        yield from threads.map(attempt, sources)
+
+
+def _size(path: Path) -> int:
     try:
-        return _prepare(shape, source.suffix.lower(), count, handling, signed)
-    except UserError as error:
-        raise UserError(f"{source}: {error}") from None
+        return path.stat().st_size
+    except OSError:  # the reader will say what is wrong
+        return 0
 
 
 def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: bool) -> Cloud:

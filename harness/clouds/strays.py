@@ -31,7 +31,7 @@ def strays(xyz: np.ndarray) -> np.ndarray:
 def _lone(points: np.ndarray) -> np.ndarray:
     """Which of the centred points have too little company."""
     sample = spread(points, SAMPLE)
-    spacing = np.median(np.partition(distances(spread(sample, 64), sample), 3)[:, 3])  # to the third neighbour
+    spacing = np.median(np.partition(squared_distances(spread(sample, 64), sample), 3)[:, 3] ** 0.5)  # third neighbour
     radius = np.quantile(np.linalg.norm(sample, axis=1), BULK)
     width = max(1.4 * spacing, 0.1 * radius)  # the radius ties sparse walls and stems to a dense roof or shade
     speck = max(1, len(points) // 5000)  # in a dense scan, so many points weigh as one
@@ -86,6 +86,9 @@ def spread(points: np.ndarray, count: int) -> np.ndarray:
     return points[np.linspace(0, len(points) - 1, min(count, len(points)), dtype=int)]
 
 
-def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """From each of (A, 3) points to each of (B, 3), as (A, B)."""
-    return np.sqrt(sum((a[:, None, axis] - b[:, axis]) ** 2 for axis in range(3)))
+def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """From each of (A, 3) points to each of (B, 3), as (A, B). They must be near the origin, or digits are lost."""
+    total = -2 * a @ b.T
+    total += np.einsum("nd,nd->n", b, b)
+    total += np.einsum("nd,nd->n", a, a)[:, None]
+    return np.abs(total, out=total)

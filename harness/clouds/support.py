@@ -7,7 +7,7 @@ Lengths are in radii of the whole cloud.
 
 import numpy as np
 
-from .strays import MIN_POINTS, SAMPLE, distances, distinct, spread
+from .strays import MIN_POINTS, SAMPLE, distinct, spread, squared_distances
 
 SEEDS = 64  # planes grow from this many patches, so that a floor with a tenth of the points gets a few
 SLAB = 0.03  # a growing plane takes in the points this near to it
@@ -31,10 +31,12 @@ def support(
     radius = np.linalg.norm(sample, axis=1).max()
     sample /= radius
 
-    to_seeds = distances(spread(sample, SEEDS), sample)
+    to_seeds = squared_distances(spread(sample, SEEDS), sample)
     planes = to_seeds <= np.partition(to_seeds, 12)[:, 12, None]
+    terms = np.column_stack([sample, np.ones(len(sample)), (sample[:, :, None] * sample[:, None]).reshape(-1, 9)])
+    rough = terms.astype(np.float32)
     for _ in range(4):
-        heights, frames = _fit(sample, planes)
+        heights, frames = _fit(rough, planes)
         planes = np.abs(heights) < SLAB
     hopeful = (planes.mean(axis=1) > 0.07) & ((heights < -2 * SLAB).mean(axis=1) < 0.02)  # large, and outermost
     if up is not None:
@@ -47,7 +49,7 @@ def support(
         if not _juts_out(sample @ frames[largest, :, 1:], plane):
             continue
         for _ in range(4):  # narrow or widen it to three standard deviations of its own noise
-            (height,), (frame,) = _fit(sample, plane[None])
+            (height,), (frame,) = _fit(terms, plane[None])
             noise = max(4.5 * np.median(np.abs(height[plane])), 0.004)
             plane = np.abs(height) < noise
         if _is_floor(sample @ frame[:, 1:], height, noise, expected):
@@ -56,15 +58,19 @@ def support(
     return None
 
 
-def _fit(points: np.ndarray, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a plane to each of (P, N) masks. Gives the (P, N) heights, and (P, 3, 3) axes as columns, normal first."""
-    weights = planes / planes.sum(axis=1, keepdims=True).clip(min=1)
-    centres = weights @ points
-    moments = np.tensordot(weights, points[:, :, None] * points[:, None], axes=1)
+def _fit(terms: np.ndarray, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit a plane to each of (P, N) masks. Gives the (P, N) heights, and (P, 3, 3) axes as columns, normal first.
+
+    `terms` (N, 13) are each point's x, y, z, a 1, and the nine products of its coordinates.
+    """
+    sums = planes.astype(terms.dtype) @ terms
+    means = sums / sums[:, 3:4].clip(min=1)
+    centres, moments = means[:, :3], means[:, 4:].reshape(-1, 3, 3)
     _, frames = np.linalg.eigh(moments - centres[:, :, None] * centres[:, None])
-    heights = frames[:, :, 0] @ points.T - (frames[:, :, 0] * centres).sum(axis=1, keepdims=True)
-    side = np.copysign(1, heights.mean(axis=1, keepdims=True))
-    return heights * side, frames * side[:, None]
+    middle = np.ones(len(terms), terms.dtype) @ terms[:, :3] / len(terms)
+    frames *= np.copysign(1, (middle - centres)[:, None] @ frames[:, :, :1])  # towards most of the points
+    normals = frames[:, :, 0]
+    return np.column_stack([normals, -(normals * centres).sum(axis=1)]) @ terms[:, :4].T, frames
 
 
 def _juts_out(plan: np.ndarray, on: np.ndarray) -> bool:

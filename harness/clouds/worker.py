@@ -1,40 +1,47 @@
-"""Calls functions in one long-lived second process, so that a library that crashes takes only that call with it."""
+"""Calls functions in long-lived other processes: several at once, and a library that crashes takes only its call."""
 
 import os
 import pickle
 import sys
-import threading
+from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from types import ModuleType
 from typing import Any
 
-LOCK = threading.Lock()
+IDLE: dict[int, list[Any]] = defaultdict(list)  # by their parent, so that a fork gets its own
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
-    """What the function returns there, or None if the process died of it."""
-    with LOCK:
-        if _worker(os.getpid()).poll() is not None:
-            _worker.cache_clear()
-        worker = _worker(os.getpid())
-        try:
-            os.write(worker.stdin.fileno(), pickle.dumps((function, arguments)))
-            return pickle.load(worker.stdout)
-        except BaseException as error:  # after an interruption too, or the next call would get this one's answer
-            worker.kill()
-            worker.wait()
-            if not isinstance(error, EOFError | OSError | pickle.UnpicklingError):
-                raise
+    """What the function returns or raises there, or None if the process died of it. Threads do not wait in line."""
+    job, worker = pickle.dumps((function, arguments), protocol=5), _take()
+    try:
+        worker.stdin.write(job)
+        worker.stdin.flush()
+        answer = pickle.load(worker.stdout)
+    except BaseException as error:  # after an interruption too, or the next call would get this one's answer
+        worker.kill()
+        worker.communicate()
+        if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
+            return None
+        raise
+    IDLE[os.getpid()].append(worker)
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
 
 
-@cache
-def _worker(parent: int) -> Any:
-    """This file as a script, since multiprocessing would run the user's own script again. A fork gets its own."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    return Popen([sys.executable, "-P", __file__], stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
+def _take() -> Any:
+    """An idle worker, or this file as a script, since multiprocessing would run the user's own script again."""
+    try:
+        while (worker := IDLE[os.getpid()].pop()).poll() is not None:
+            worker.communicate()
+        return worker
+    except IndexError:
+        one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+        environment = os.environ | one_thread | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        return Popen([sys.executable, "-P", __file__], stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
 
 
 if __name__ == "__main__":
@@ -45,5 +52,9 @@ if __name__ == "__main__":
     os.dup2(2, 1)  # what a library prints must not get among them
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         function, arguments = pickle.load(sys.stdin.buffer)
-        pickle.dump(function(*arguments), replies, protocol=5)
+        try:
+            answer = function(*arguments)
+        except Exception as error:
+            answer = error
+        pickle.dump(answer, replies, protocol=5)
         replies.flush()

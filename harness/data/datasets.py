@@ -80,11 +80,17 @@ def is_own_folder(name: str) -> bool:
 
 
 def open_dataset(
-    name: str, root: Path, points: int, up: str | None = None, peer_axes: bool = False, files: Handling | None = None
+    name: str,
+    root: Path,
+    points: int,
+    up: str | None = None,
+    peer_axes: bool = False,
+    files: Handling | None = None,
+    sized: bool = False,
 ) -> Dataset:
     """`up` overrides the axis that the data is taken to have up. `peer_axes` handles axes as Point-PRC does.
 
-    `files` says how to treat those of a user's own folder.
+    `files` says how to treat those of a user's own folder, and `sized` whether size alone tells two of them apart.
     """
     if points < 1:
         raise UserError(f"A cloud cannot have {points} points. Ask for 1024, for example.")
@@ -93,11 +99,11 @@ def open_dataset(
     if name == "demo":
         return _Demo(points, up)
     if name and Path(name).expanduser().is_dir():
-        return _Own(name, OwnFiles(Path(name).expanduser(), points, files or Handling(up)))
+        return _Own(name, OwnFiles(Path(name).expanduser(), points, files or Handling(up), sized))
     clean, _, kind = name.rpartition("+")
     if clean and kind in corruptions.CORRUPTIONS:
         cut = min(points, corruptions.POINTS)
-        versions = {count: open_dataset(clean, root, count, up, peer_axes, files) for count in (points, cut)}
+        versions = {count: open_dataset(clean, root, count, up, peer_axes, files, sized) for count in (points, cut)}
         return _Corrupted(versions[points], versions[cut], kind, points)
     raise UserError(
         f"{name!r} is neither a folder nor a data set. The data sets are demo, {', '.join(BENCHMARKS)}. "
@@ -188,7 +194,7 @@ class _Own(Dataset):
             torch.tensor(list(labels.values())),
             ids,
             lambda indices: [clouds[i].points for i in indices],
-            uncut=lambda indices: [self.files.dense(ids[i], DENSE) for i in indices],
+            uncut=lambda indices: self.files.dense([ids[i] for i in indices], DENSE),
             files=clouds,
         )
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..clouds import Cloud, Handling, orientation, prepare, signatures_of, twins
+from ..clouds import Cloud, Handling, orientation, prepare_all, signatures_of, twins
 from ..errors import UserError
 from ..terminal import progress, say
 from .folders import ClassFolders
 
 
 class OwnFiles:
-    def __init__(self, top: Path, points: int, handling: Handling) -> None:
+    def __init__(self, top: Path, points: int, handling: Handling, sized: bool) -> None:
         self.folders, self.points, self.given = ClassFolders(top), points, handling
-        self.sized = False  # whether shapes that differ only in size are different shapes
+        self.sized = sized  # whether shapes that differ only in size are different shapes
 
     def labels(self, split: str) -> dict[str, int]:
         return {file: label for file, label in self.folders.labels.get(split, {}).items() if file in self.clouds}
@@ -24,11 +24,13 @@ class OwnFiles:
     @cached_property
     def clouds(self) -> dict[str, Cloud]:
         """Of several copies of a shape, the first stays: in train if one is there."""
-        clouds = dict(self._as_read)
-        for file, cloud in clouds.items():
-            lying = cloud.reason == "shape" and cloud.up != self._agreed.axes[_suffix(file)]
-            if lying or (self._agreed.floors and not (cloud.floor or self.given.floors)):
-                clouds[file] = self._read(file, self.points, self._agreed)
+        again = [
+            file
+            for file, cloud in self._as_read.items()
+            if (cloud.reason == "shape" and cloud.up != self._agreed.axes[_suffix(file)])
+            or (self._agreed.floors and not (cloud.floor or self.given.floors))
+        ]
+        clouds = self._as_read | self._read(again, self.points, self._agreed)
         say(self._summary(list(clouds.values())))
 
         if copies := self._copies(clouds):
@@ -62,22 +64,14 @@ class OwnFiles:
         stated = all(cloud.reason == "stated" for cloud in clouds.values())
         return replace(self._agreed, up=up if stated else None, axes={} if stated else {orientation.ANY: up})
 
-    def dense(self, file: str, count: int) -> np.ndarray:
-        cloud = self._read(file, count, self._agreed)
-        return np.unique(cloud.points[:, :3], axis=0)
+    def dense(self, files: list[str], count: int) -> list[np.ndarray]:
+        clouds = self._read(files, count, self._agreed, signed=False)
+        return [np.unique(clouds[file].points[:, :3], axis=0) for file in files]
 
     @cached_property
     def _as_read(self) -> dict[str, Cloud]:
         files = [file for split in ("train", "val", "test") for file in self.folders.labels.get(split, ())]
-        clouds, problems = {}, []
-        for file in progress(files, "reading", unit="file"):
-            try:
-                clouds[file] = self._read(file, self.points, self.given)
-            except UserError as error:
-                problems.append(f"\n  {error}")
-        if problems:
-            raise UserError(f"Cannot use {len(problems)} of the files. Mend or remove:{''.join(sorted(problems))}")
-        return clouds
+        return self._read(files, self.points, self.given)
 
     @cached_property
     def _agreed(self) -> Handling:
@@ -100,8 +94,12 @@ class OwnFiles:
             floors=floors,
         )
 
-    def _read(self, file: str, count: int, handling: Handling) -> Cloud:
-        return prepare(self.folders.top / file, count, handling, signed=True)
+    def _read(self, files: list[str], count: int, handling: Handling, signed: bool = True) -> dict[str, Cloud]:
+        each = prepare_all([self.folders.top / file for file in files], count, handling, signed)
+        answers = list(progress(each, "reading", total=len(files), unit="file"))
+        if problems := sorted(f"\n  {answer}" for answer in answers if isinstance(answer, UserError)):
+            raise UserError(f"Cannot use {len(problems)} of the files. Mend or remove:{''.join(problems)}")
+        return dict(zip(files, answers, strict=True))
 
     def _summary(self, clouds: list[Cloud]) -> str:
         axes = Counter("by a floor" if cloud.reason == "floor" else cloud.up for cloud in clouds).most_common()

@@ -27,6 +27,7 @@ PROBES = 256  # training shapes that stand for a benchmark's whole split in its 
 class Objects(NamedTuple):
     clouds: Tensor  # (B, N, 6)
     sizes: Tensor  # (B, 2): the logarithms of height and horizontal radius in the file's unit; NaN in a benchmark
+    z: Tensor | None = None  # (models, B, D): the clouds' own embeddings, where they were needed already
 
     @staticmethod
     def of(clouds: Tensor, files: Sequence[Cloud] | None = None) -> "Objects":
@@ -109,11 +110,9 @@ class Task:
     def __init__(self, config: Experiment, past: Past | None = None) -> None:
         self.config, self.past = config, past
         self.training = config if isinstance(config, Training) else None
-        files = handling_of(config, past)
-        self.data = open_dataset(config.data, config.data_root, config.points, config.up, config.peer_axes, files)
-        if self.data.own:
-            self.data.own.sized = past.sized if past else config.sized
-        elif config.sized:
+        own = handling_of(config, past), past.sized if past else config.sized
+        self.data = open_dataset(config.data, config.data_root, config.points, config.up, config.peer_axes, *own)
+        if config.sized and not self.data.own:
             raise UserError(f"The shapes of {config.data} have no real size. Leave out --use-size.")
         self.classes, self.protocol = self.data.classes, config.protocol or self.data.protocol
         count, half = len(self.classes), (len(self.classes) + 1) // 2

@@ -1,7 +1,7 @@
 """What `predict` and `embed` take in, and the record that is made of each answer."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import settings
-from ..clouds import Cloud, prepare
+from ..clouds import Cloud, prepare_all
 from ..clouds.formats import SUFFIXES
 from ..clouds.sampling import GREY
 from ..data import prompts
@@ -23,7 +23,7 @@ from ..terminal import progress, say
 from . import familiarity
 from .folder import FromRun, Saved
 
-TOP = 5
+TOP, BATCH = 5, 256
 NEARLY = 0.1  # how far a part or a noisy copy of a normalised cloud may be from centred and of radius 1
 
 
@@ -111,17 +111,16 @@ class Reader:
             raise UserError(f"No files to read. Name some, or a folder that holds {' '.join(sorted(SUFFIXES))}.")
 
     def batches(self, device: torch.device) -> Iterator[Batch]:
-        size = 64 if device.type == "cpu" else 256
-        for start in progress(range(0, len(self.sources), size), "files", unit_scale=size):
-            clouds = {}
-            for place, source in enumerate(self.sources[start : start + size], start):
-                try:
-                    clouds[place] = prepare(source, self.points, self.handling)
-                except UserError as error:
-                    if self.failed is None:
-                        raise error if isinstance(source, Path) else UserError(f"array {place}: {error}") from None
+        for start in progress(range(0, len(self.sources), BATCH), "files", unit_scale=BATCH):
+            sources, clouds = self.sources[start : start + BATCH], {}
+            for place, cloud in enumerate(prepare_all(sources, self.points, self.handling), start):
+                if isinstance(cloud, Cloud):
+                    clouds[place] = cloud
+                elif self.failed is None:
+                    raise cloud if isinstance(self.sources[place], Path) else UserError(f"array {place}: {cloud}")
+                else:
                     self.failed += 1
-                    say(f"error: {error}")
+                    say(f"error: {cloud}")
             if clouds:
                 files = [source if isinstance(source := self.sources[place], Path) else None for place in clouds]
                 points = torch.from_numpy(np.stack([cloud.points for cloud in clouds.values()])).to(device)
@@ -145,11 +144,9 @@ def _sources(shape: Any) -> list[Path | np.ndarray]:
     return [path / file for file in files_in(path) if is_shape(file)] if path.is_dir() else [path]
 
 
-def unknown(batch: Batch, run: Saved | None, untuned: Callable[[Tensor], Tensor]) -> list[bool]:
+def unknown(z_untuned: Tensor, run: Saved | None) -> list[bool]:
     """Only a run that kept a record of its shots can tell."""
-    if run and run.known:
-        return familiarity.unknown(untuned(batch.objects.clouds).cpu(), run.known).tolist()
-    return [False] * len(batch.clouds)
+    return familiarity.unknown(z_untuned.cpu(), run.known).tolist() if run and run.known else [False] * len(z_untuned)
 
 
 class Labelled(NamedTuple):
