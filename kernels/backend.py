@@ -54,6 +54,10 @@ def rows_per_chunk(length: int, on_cpu: bool = True) -> int:
     return max(1, (2**18 if on_cpu else 2**24) // max(1, length))
 
 
+def slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
 @contextmanager
 def numpy_settings() -> Iterator[None]:
     """Lets distances overflow in silence, as PyTorch does, and keeps NumPy from copying short rows to a buffer."""

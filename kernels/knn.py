@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from torch import Tensor
 
-from .backend import check_clouds, jit, numpy_settings, rows_per_chunk, tl, use_triton
+from .backend import check_clouds, jit, numpy_settings, rows_per_chunk, slices, tl, use_triton
 from .distance import EXACT, INDEX, distance_bits, load_points, pack, squared_distances, to_planes
-from .knn_cpu import group_numpy, knn_numpy
+from .knn_cpu import FEW_PAIRS, group_numpy, knn_numpy, smallest
 from .operators import operator
 
 WARP = 32  # The kernel keeps one neighbour in each lane of a warp, so larger groups go to PyTorch.
@@ -46,7 +48,7 @@ def nearest_operator(index: Tensor, xyz: Tensor, centers: Tensor, size: int) -> 
     planes = to_planes(xyz)
     if size <= WARP and use_triton(xyz.device):
         knn_triton(planes, centers.float().contiguous(), index)
-    elif xyz.is_cpu:
+    elif one_at_a_time(xyz, centers):
         with numpy_settings():
             for cloud, queries, out in zip(planes.numpy(), to_planes(centers).numpy(), index.numpy(), strict=True):
                 out[:] = knn_numpy(cloud, queries, size)
@@ -59,25 +61,32 @@ def group_operator(patches: Tensor, clouds: Tensor, centers: Tensor, size: int) 
     clouds, centers = clouds.float().contiguous(), centers.float().contiguous()
     if size <= WARP and use_triton(clouds.device):
         knn_triton(to_planes(clouds), centers, patches, clouds)
-    elif clouds.is_cpu:
+    elif one_at_a_time(clouds, centers):
         with numpy_settings():
             for cloud, queries, out in zip(clouds.numpy(), centers.numpy(), patches.numpy(), strict=True):
                 group_numpy(cloud, queries, out)
     else:
-        index = nearest_operator(clouds, centers, size).flatten(1)[..., None].expand(-1, -1, clouds.shape[2])
-        torch.gather(clouds, 1, index, out=patches.flatten(1, 2))
-        patches[..., :3] -= centers[:, :, None]
+        starts = clouds.shape[1] * torch.arange(len(clouds), device=clouds.device)[:, None, None]
+        rows = (nearest_operator(clouds, centers, size) + starts).flatten()
+        torch.index_select(clouds.flatten(0, 1), 0, rows, out=patches.flatten(0, 2))
+        for axis in range(3):  # All at once, a CPU would loop over rows of three.
+            patches[..., axis] -= centers[:, :, axis, None]
+
+
+def one_at_a_time(clouds: Tensor, centers: Tensor) -> bool:
+    """On a CPU, NumPy's shortcuts win unless there are several small clouds to share each call and all the threads."""
+    return clouds.is_cpu and (len(clouds) < 3 or clouds.shape[1] * centers.shape[1] > 3 * FEW_PAIRS // 2)
 
 
 def knn_torch(planes: Tensor, centers: Tensor, out: Tensor) -> None:
-    """Fills out (B, G, size) from planes (B, 3, N) and centers (B, 3, G), a chunk of centres at a time."""
+    """Fills out (B, G, size) from planes (B, 3, N) and centers (B, 3, G), a chunk of clouds or centres at a time."""
     (batch, groups, size), points = out.shape, planes.shape[2]
     planes, centers = planes.transpose(0, 1)[:, :, None], centers.transpose(0, 1)[..., None]
-    index = torch.arange(points, device=out.device)
-    rows = rows_per_chunk(batch * points, out.is_cpu)
-    for start in range(0, groups, rows):
-        keys = pack(squared_distances(planes, centers[:, :, start : start + rows]), index)
-        out[:, start : start + rows] = keys.topk(size, largest=False).values & INDEX
+    index, rows = torch.arange(points, device=out.device), rows_per_chunk(points, out.is_cpu)
+    for b, g in itertools.product(slices(batch, max(1, rows // groups)), slices(groups, rows)):
+        keys = pack(squared_distances(planes[:, b], centers[:, b, g]), index)
+        best = torch.from_numpy(smallest(keys.numpy(), size)) if keys.is_cpu else keys.topk(size, largest=False).values
+        out[b, g] = best & INDEX
 
 
 # On a GPU that writes all B x G x N distances to memory and reads them back, several times over: 2.6 billion

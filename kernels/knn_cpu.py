@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from .backend import rows_per_chunk
+from .backend import rows_per_chunk, slices
 from .distance import INDEX, pack, squared_distances
 
 FEW_PAIRS = 2**16  # Up to so many pairs of a centre and a point, buckets cost more than they save.
@@ -37,20 +37,19 @@ def knn_numpy(planes: np.ndarray, centers: np.ndarray, size: int) -> np.ndarray:
             unsure, reach = unsure[~sure[unsure]], 2 * reach
 
     for rows in chunks(unsure, points):
-        keys[rows] = smallest(squared_distances(planes[:, None], centers[:, rows, None]), np.arange(points), size)
+        keys[rows] = smallest(pack(squared_distances(planes[:, None], centers[:, rows, None]), np.arange(points)), size)
     return np.minimum(keys & INDEX, points - 1)  # Only a NaN can lose to the padding.
 
 
 def chunks(rows: np.ndarray, length: int) -> list[np.ndarray]:
     step = rows_per_chunk(8 * length)  # A pair takes about eight words. Large arrays would be paged in afresh.
-    return [rows[start : start + step] for start in range(0, len(rows), step)]
+    return [rows[some] for some in slices(len(rows), step)]
 
 
-def smallest(distances: np.ndarray, index: np.ndarray, size: int) -> np.ndarray:
-    """The `size` smallest keys of each row, in order."""
-    keys = pack(distances, index)
+def smallest(keys: np.ndarray, size: int) -> np.ndarray:
+    """The `size` smallest keys of each row, in order. The rows get shuffled."""
     keys.partition(size - 1)
-    return np.sort(keys[:, :size])
+    return np.sort(keys[..., :size])
 
 
 class Buckets:
@@ -73,12 +72,12 @@ class Buckets:
         """(3, G, 1) -> the best (G, size) keys of about `reach` points, and whether they surely beat all the others."""
         (count, length), groups = self.index.shape, centers.shape[1]
         to_boxes = squared_distances(np.minimum(np.maximum(centers, self.low), self.high), centers)
-        boxes = smallest(to_boxes, np.arange(count), math.ceil(reach / length) + 1)
+        boxes = smallest(pack(to_boxes, np.arange(count)), math.ceil(reach / length) + 1)
         visited, first_skipped = boxes[:, :-1] & INDEX, boxes[:, -1]
 
         points = self.planes.take(visited, axis=1).reshape(3, groups, -1)
         index = self.index.take(visited, axis=0).reshape(groups, -1)
-        keys = smallest(squared_distances(points, centers), index, size)
+        keys = smallest(pack(squared_distances(points, centers), index), size)
         return keys, keys[:, -1] >> 32 < first_skipped >> 32
 
 

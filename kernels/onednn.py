@@ -34,12 +34,14 @@ class Routes(TorchFunctionMode):
         self.checked = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is F.linear and not kwargs and not torch.is_grad_enabled():
             return self.linear(*args)
         if func is F.scaled_dot_product_attention and len(args) == 3 and args[0].dtype == torch.bfloat16:
-            if all(value is None or (name != "attn_mask" and not value) for name, value in (kwargs or {}).items()):
-                return attention(*args)
-        return func(*args, **(kwargs or {}))
+            options = {name for name, value in kwargs.items() if isinstance(value, Tensor) or value}
+            if options <= {"scale"}:
+                return attention(args[0], args[1], args[2], kwargs.get("scale"))
+        return func(*args, **kwargs)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
@@ -61,5 +63,6 @@ def _packed(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return packed
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return ((q * q.shape[-1] ** -0.5).contiguous() @ k.contiguous().mT).softmax(-1) @ v
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    return (q.contiguous() @ k.contiguous().mT).softmax(-1) @ v

@@ -48,13 +48,11 @@ def name_of(cloud: Tensor, camera: int, renderer: str) -> str:
 
 def embeddings(clouds: Sequence[np.ndarray], count: int, renderer: str, backbone: Backbone) -> Tensor:
     """z_I of `count` pictures of each cloud. -> (S, R, D)"""
-    pictures = renders_of(list(map(torch.from_numpy, clouds)), count, renderer, backbone.device)
+    pictures = renders_of(list(map(torch.from_numpy, clouds)), count, renderer)
     return backbone.towers.encode_image(pictures, backbone.engine.quick).unflatten(0, (len(clouds), count))
 
 
-def renders_of(
-    clouds: Sequence[Tensor], count: int, renderer: str = "builtin", device: torch.device | None = None
-) -> list["Image"]:
+def renders_of(clouds: Sequence[Tensor], count: int, renderer: str = "builtin") -> list["Image"]:
     """`count` pictures of each of the clouds (n, 3) on the CPU, cloud by cloud."""
     from PIL import Image
 
@@ -65,7 +63,7 @@ def renders_of(
 
     def compute(places: list[int]) -> Iterator["Image.Image"]:
         todo = [jobs[place] for place in places]
-        pictures = _with_blender(todo) if renderer == "blender" else _with_builtin(todo, device)
+        pictures = _with_blender(todo) if renderer == "blender" else _with_builtin(todo)
         return map(Image.fromarray, progress(pictures, "rendering", total=len(todo)))
 
     jobs = [(cloud, camera) for cloud in clouds for camera in cameras_of(cloud, count)]
@@ -73,14 +71,11 @@ def renders_of(
     return cached(paths, read, compute, lambda path, picture: picture.save(path))
 
 
-def _with_builtin(jobs: list[Job], device: torch.device | None) -> Iterator[np.ndarray]:
-    # A CPU is fastest while one grid stays in its cache.
-    device, size = (device, 16) if device and device.type == "cuda" else (torch.device("cpu"), 1)
-    for start in range(0, len(jobs), size):
-        clouds, cameras = zip(*jobs[start : start + size], strict=True)
-        with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
-            pictures = builtin.render(clouds, cameras, device)
-        yield from pictures.mul(255).round().byte().cpu().numpy()
+def _with_builtin(jobs: list[Job]) -> Iterator[np.ndarray]:
+    for job in jobs:
+        with torch.autocast("cpu", enabled=False):
+            picture = builtin.render(*job)
+        yield picture.mul(255).round().byte().numpy()
 
 
 def _with_blender(jobs: list[Job]) -> Iterator[np.ndarray]:

@@ -18,7 +18,7 @@ def score(data_root: Path, data: str = "modelnet40", renderer: Literal["builtin"
     config = refine3d.Evaluation(data=data, data_root=data_root, split="val", protocol="all-classes")
     model, (part,) = refine3d.load("small"), Task(config).parts
     clouds = list(map(torch.from_numpy, part.dense()))
-    z_image = model.encode_image(renders_of(clouds, 1, renderer, model.backbone.device))
+    z_image = model.encode_image(renders_of(clouds, 1, renderer))
     right = ((z_image @ model.encode_classes(part.prompts).T).argmax(1).cpu() == part.labels).float()
     print(f"{len(right)} renders: {right.mean():.1%}")
     elevations = torch.tensor([elevation_of(cameras_of(cloud, 1)[0]) for cloud in clouds])

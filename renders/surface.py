@@ -20,8 +20,8 @@ def framed(cloud: Tensor) -> Tensor:
     return cloud * scene.RADIUS / cloud.norm(dim=1).max().clamp(min=1e-9)
 
 
-def solid(cloud: Tensor, device: torch.device) -> Tensor:
-    """A framed cloud (N, 3) on the CPU -> occupancy (GRID, GRID, GRID) on the device, indexed by x, y and z.
+def solid(cloud: Tensor) -> Tensor:
+    """A framed cloud (N, 3) -> occupancy (GRID, GRID, GRID), indexed by x, y and z.
 
     A symmetric shape first gets more points from its mirror image, and a round one from turned copies. Closing then
     fills faces and interiors. It leaves a thin leg dotted, which short segments between neighbours mend.
@@ -38,7 +38,7 @@ def solid(cloud: Tensor, device: torch.device) -> Tensor:
     offsets = _neighbours(cloud, cloud, 9)
     gap = min(MOST_CLOSING, round(2.2 * offsets[:, 8].norm(dim=1).median().item() / VOXEL))
     segments = (cloud[:, None] + offsets[:, 1:5] * torch.linspace(0, 1, 8)[:, None, None, None]).flatten(0, 2)
-    return (_closed(_voxels(points.to(device)), gap) | _closed(_voxels(segments.to(device)), 1)).float()
+    return (_closed(_voxels(points), gap) | _closed(_voxels(segments), 1)).float()
 
 
 def _neighbours(cloud: Tensor, points: Tensor, count: int) -> Tensor:
@@ -57,10 +57,13 @@ def _voxels(points: Tensor) -> Tensor:
     return grid
 
 
+def grown(grid: Tensor, radius: int) -> Tensor:
+    return _any_in_cube(F.pad(grid, [radius] * 6), 2 * radius + 1)
+
+
 def _closed(grid: Tensor, radius: int) -> Tensor:
     """Grow by a cube, then shrink by it. Gaps narrower than the cube fill, and flat faces stay flat."""
-    grown = _any_in_cube(F.pad(grid, [2 * radius] * 6), 2 * radius + 1)
-    return ~_any_in_cube(~grown, 2 * radius + 1)
+    return ~_any_in_cube(~grown(F.pad(grid, [radius] * 6), radius), 2 * radius + 1)
 
 
 def _any_in_cube(grid: Tensor, side: int) -> Tensor:
@@ -73,17 +76,19 @@ def _any_in_cube(grid: Tensor, side: int) -> Tensor:
     return grid
 
 
-def blurred(grids: Tensor, sigma: float) -> Tensor:
-    """A Gaussian filter, as one matrix product for each axis."""
-    offsets = torch.arange(GRID, device=grids.device)[:, None] - torch.arange(GRID, device=grids.device)
+def blurred(grid: Tensor, sigma: float) -> Tensor:
+    """A Gaussian filter, as one matrix product for each axis. Empty slices add nothing, and are left out."""
+    offsets = torch.arange(GRID)[:, None] - torch.arange(GRID)
     weights = torch.exp(-0.5 * (offsets / sigma) ** 2) * (offsets.abs() <= 4 * sigma)
     weights /= weights.sum(1).max()
-    along_z_and_y = weights @ (grids @ weights)
-    return (weights @ along_z_and_y.flatten(-2)).view_as(grids)
+    used = [grid.sum(others).nonzero() for others in ((1, 2), (0, 2), (0, 1))]
+    x, y, z = (slice(each[0], each[-1] + 1) for each in used)
+    along_z_and_y = weights[:, y] @ (grid[x, y, z] @ weights[z])
+    return (weights[:, x] @ along_z_and_y.flatten(1)).view_as(grid)
 
 
 def shell(cloud: Tensor) -> Tensor:
     """The centres of the solid's outermost voxels, (n, 3)."""
-    grid = solid(framed(cloud), cloud.device)[None]
+    grid = solid(framed(cloud))[None]
     outermost = grid * F.max_pool3d(1 - grid, 3, stride=1, padding=1)
     return (outermost[0].nonzero() + 0.5) * VOXEL - EXTENT

@@ -5,8 +5,6 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import torch
-
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "refine3d.py")]
 QUICK = ["--shots", "2", "--views", "2", "--epochs", "2", "--test-views", "1"]
@@ -27,7 +25,7 @@ if __name__ == "__main__":
 
     with (
         cheap_towers(),
-        mock.patch("refine3d.renders.builtin.render", lambda clouds, *_: torch.stack(clouds)[:, :8].abs() / 2),
+        mock.patch("refine3d.renders.builtin.render", lambda cloud, _: cloud[:8].abs() / 2),
         mock.patch("refine3d.harness.runs.plots.run_summary"),
     ):
         refine3d.main(sys.argv[2:])

@@ -34,7 +34,7 @@ def test_a_gpu_that_cannot_compute_is_named_with_the_remedy(failure, capsys):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run on the real GPU")
 @pytest.mark.parametrize("capability", ["9", "7"])
-def test_training_testing_and_rendering_stay_on_the_gpu_under_autocast(capability, tmp_path):
+def test_training_and_testing_stay_on_the_gpu_under_autocast(capability, tmp_path):
     command = [sys.executable, "-m", "tests.fake_cuda", capability, str(tmp_path)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -13,7 +13,6 @@ from refine3d.renders import builtin, library, scene
 from tests.stand_in_model import sphere
 
 BALL = F.normalize(sphere(1, 2048) / sphere(1, 2048).amax(1, keepdim=True), dim=2)
-CPU = torch.device("cpu")
 
 
 def cone_on_a_stick():
@@ -27,7 +26,7 @@ def covered(picture):
 
 
 def test_a_ball_is_as_large_as_table_1s_camera_sees_it_and_lit_from_the_upper_right():
-    picture = builtin.render(BALL, [0], CPU)[0]
+    picture = builtin.render(BALL[0], 0)
     radius = 224 * 35 / 32 * 0.74 / (1.8**2 - 0.74**2) ** 0.5
     assert ((picture - 0.5).abs() > 0.02).sum() == pytest.approx(
         np.pi * radius**2, rel=0.08
@@ -36,15 +35,16 @@ def test_a_ball_is_as_large_as_table_1s_camera_sees_it_and_lit_from_the_upper_ri
 
 
 def test_up_is_up_and_a_thin_part_has_no_gaps():
-    widths = (builtin.render(cone_on_a_stick(), [3], CPU)[0] - 0.5).abs().gt(0.02).sum(1)
+    widths = (builtin.render(cone_on_a_stick()[0], 3) - 0.5).abs().gt(0.02).sum(1)
     assert widths[100] > 5 * widths[150] and (widths[30:200] > 0).all()
 
 
-def test_a_picture_does_not_depend_on_its_batch():
-    clouds = torch.cat([cone_on_a_stick(), sphere(1, 1024)])
-    torch.testing.assert_close(
-        builtin.render(clouds, [1, 5], CPU)[:1], builtin.render(clouds[:1], [1], CPU), atol=0.01, rtol=0
-    )
+@pytest.mark.parametrize("camera", [1, 5])
+def test_skipping_empty_space_changes_no_pixel(camera):
+    cloud = torch.cat([cone_on_a_stick()[0], sphere(1, 40)[0]])  # with specks, which are the easiest to miss
+    with mock.patch.object(builtin, "grown", lambda grid, _: torch.ones_like(grid)):
+        every_step = builtin.render(cloud, camera)
+    torch.testing.assert_close(builtin.render(cloud, camera), every_step, atol=1e-4, rtol=0)
 
 
 def test_pictures_are_cached_by_the_cloud():

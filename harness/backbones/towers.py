@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels import onednn
 from ..devices import DTYPES
 from ..errors import UserError
 from ..storage import cache_dir, cached, digest, digest_tensors, read_tensors, remembered
@@ -33,6 +34,15 @@ def _read_embedding(path: Path) -> Tensor:
     if embedding.ndim != 1 or embedding.dtype != torch.float32 or not abs(embedding.norm() - 1) < 1e-5:
         raise ValueError("damaged")
     return embedding
+
+
+class _Unfilled(torch.overrides.TorchFunctionMode):
+    """Draws no random weights. They would all be overwritten, and take longer than loading the real ones."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith(("uniform_", "normal_")):
+            return torch.nn.init.zeros_(args[0] if args else kwargs["tensor"])
+        return func(*args, **(kwargs or {}))
 
 
 class Towers:
@@ -63,7 +73,8 @@ class Towers:
 
     def _load(self, precision: str) -> tuple[Any, Callable[["Image"], Tensor]]:
         if precision not in self._loaded:
-            model, preprocess = self._loaded["fp32"] if "fp32" in self._loaded else self.build()
+            with _Unfilled():
+                model, preprocess = self._loaded["fp32"] if "fp32" in self._loaded else self.build()
             self._loaded = {precision: (model.to(self.device, DTYPES[precision]).eval(), preprocess)}
         return self._loaded[precision]
 
@@ -93,12 +104,13 @@ class Towers:
         return torch.stack([found[sentence] for sentence in sentences]).to(self.device)
 
     def encode_image(self, images: Sequence["Image"], precision: str | None = None) -> Tensor:
-        precision = precision or self.precision
+        precision, routes = precision or self.precision, onednn.quicker(self.device)
 
         def encode(batch: list["Image"]) -> Tensor:
             model, preprocess = self._load(precision)
             pixels = torch.stack([preprocess(image.convert("RGB")) for image in batch])
-            return model.encode_image(pixels.to(self.device, DTYPES[precision]))
+            with routes:
+                return model.encode_image(pixels.to(self.device, DTYPES[precision]))
 
         _check_list(images, "images")
         return torch.stack(self._cached(images, encode, "images", precision)).to(self.device)
