@@ -268,6 +268,7 @@ PLAIN = {
     "pandas.csv": pd.DataFrame(XYZ, columns=list("xyz")).assign(label="a chair, red").to_csv(),
     "pandas unnamed.csv": pd.DataFrame(XYZ).to_csv(),
     "pandas unnamed without index.csv": pd.DataFrame(XYZ).to_csv(index=False),
+    "totals.csv": "name,x,y,z\n" + named(f"P{i}" for i in range(60)) + "Total,9,9,9\nAverage,1,1,1\n\n",
     "numbered.txt": rows(range(100, 700, 10), XYZ),
     "atoms.xyz": "60\nsome carbon\n" + "".join(f"C {row}\n" for row in CLEAN.splitlines()),
 }
@@ -287,6 +288,13 @@ MESHES["box.dae"] = collada(CORNERS)
 MESHES["z up.dae"] = collada(CORNERS[:, [0, 2, 1]] * [1, -1, 1], "Z_UP")
 MESHES["box.fbx"] = fbx(BOX)
 FILES = COLOURED | PLAIN | MESHES
+
+
+def test_a_wide_image_of_points_with_holes_is_one_cloud():
+    up, around = np.mgrid[0:0.3:16j, 0:6:1024j]
+    sweep = np.stack([np.cos(around), np.sin(around), up], axis=2)
+    sweep[3:6, 100:200] = np.nan
+    assert np.isfinite(from_array(sweep).points).all(axis=1).sum() == 16 * 1024 - 300
 
 
 def test_public_files_have_the_manifests_counts(shared):
@@ -579,6 +587,11 @@ BAD = {
     "doubles.bin": (AHEAD.tobytes(), "not rows of 4"),
     "three.bin": (kitti(XYZ), "not rows of 4"),
     "batch.h5": (hdf5(data=np.ones((5, 60, 3)), label=np.ones((5, 1))), "many clouds"),
+    "padded batch.npy": (
+        saved(np.save, np.stack([XYZ, XYZ[::-1]] * 15) + np.where(np.tri(30, 60, 40), 0, np.nan)[..., None]),
+        "many clouds",
+    ),
+    "batch with holes.npy": (saved(np.save, np.where(XYZ[7] == XYZ, np.nan, [XYZ, XYZ[::-1], -XYZ])), "many clouds"),
     "two.npz": (saved(np.savez, chair=XYZ, table=XYZ), r"chair \(60, 3\), table \(60, 3\)"),
     "embeddings.npy": (saved(np.save, np.ones((40, 512))), "not N rows of x, y, z"),
     "linked.h5": (hdf5(points={"shape": (9, 3), "dtype": "f4", "external": "other.raw"}), "another file"),

@@ -32,9 +32,15 @@ def from_array(array: np.ndarray) -> Shape:
 
 
 def _is_depth_image(xyz: np.ndarray) -> bool:
-    """An image has holes or a picture's proportions. A batch has long rows, mostly of 1,024 or 2,048 points."""
-    height, width, _ = xyz.shape
-    return bool(np.isnan(xyz).any() or (width < 3 * height < 9 * width and (width % 512 or (xyz[..., 2] >= 0).all())))
+    """A batch has long rows, mostly of 1,024 or 2,048 points. NaN pads their ends, and neighbours are unrelated."""
+    (height, width, _), missing = xyz.shape, np.isnan(xyz).any(axis=2)
+    like_a_picture = width < 3 * height < 9 * width
+    if missing.all() or not missing.any():
+        return bool(like_a_picture and (width % 512 or (xyz[..., 2] >= 0).all()))
+    steps = (np.abs(np.diff(xyz, axis=axis)).max(axis=2) for axis in (0, 1))
+    near = np.ptp(xyz[~missing], axis=0).max() / 30
+    smooth = all((step < near).sum() > (step >= near).sum() for step in steps)
+    return bool(smooth or (like_a_picture and (missing[:, :-1] > missing[:, 1:]).any()))
 
 
 def read_npy(path: Path) -> Shape:

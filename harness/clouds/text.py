@@ -20,6 +20,7 @@ UNIT = re.compile(r"\s*(\([^)]*\)|\[[^]]*\])|[_ /](mm|cm|m|ft)\b")
 AXIS = re.compile(r"(?:(?:p|pos|position|point|coord|coordinate)[\W_]?)?([xyz])(?:[\W_]?(?:pos|coord)\w*)?")
 SURVEY = {"x": ["easting", "east", "e"], "y": ["northing", "north", "n"], "z": ["elevation", "elev", "height", "h"]}
 ALIASES = {name: axis for i, axis in enumerate("xyz") for name in (*SURVEY[axis], f"points:{i}")}
+SUMMARY = re.compile(r'(?i)(\n"?((grand |sub)?totals?|sum|mean|average|median|min|max|std|count)\b.*){1,8}\s*\Z')
 WANTED = set("xyz").union(*COLOR_NAMES)
 
 
@@ -35,6 +36,8 @@ def read_table(path: Path) -> Shape:
     check_size(text.count("\n") - 100)  # less a generous header
     delimiter, typical, start = _find_rows(text)
     above, rows = text[:start].split("\n")[:-1], _plain(text[start:], delimiter)
+    if not SUMMARY.match("\n" + typical[0]):  # a spreadsheet's last rows, unless such words name the points
+        rows = rows[:-2000] + SUMMARY.sub("\n", rows[-2000:])
     last = _split(rows[rows.rfind("\n") + 1 :], delimiter)
     if len(last) <= max(_numeric(typical)) and NUMBER.match(last[0]):
         raise UserError(f"it is truncated: its last row has {len(last)} of {len(typical)} columns")
