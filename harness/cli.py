@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import devices, runs
+from . import runs
 from .errors import UserError, message
 from .experiments import comparisons, published, report, sweep
 from .experiments.commands import Command as Command
@@ -29,7 +29,6 @@ Adapt a point-cloud/image/text model to a few labelled shapes.
 
 def main(commands: dict[str, Command], argv: Sequence[str] | None) -> None:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    devices.keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot encode
     try:

@@ -25,7 +25,7 @@ from .terminal import say
 
 HOST_BUDGET = 2 * 2**30  # bytes of stored features, or of activations, that may stay in host memory
 # The values in a chunk's widest activation. A CPU is fastest while that stays in its cache, and a GPU when it is large.
-CHUNK_VALUES = {"cpu": 2**21, "cuda": 2**29}
+CHUNK_VALUES = {"cpu": 2**22, "cuda": 2**29}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 REMEDY = (
     "This torch may be too new for the card or its driver: update the driver, or install a torch built for an older "

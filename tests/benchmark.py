@@ -100,7 +100,6 @@ def main(argv=None):
     forwards, step, run = SIZES["quick" if args.quick else "gpu" if on_gpu else "cpu"]
     state, groups = (ulip_state(**SMALL), 16) if args.quick else (ulip_state(), 512)
 
-    devices.keep_freed_memory()  # as the commands do; the baseline gains from it too
     model = load_state(state, groups, args.device, args.precision)
     baselines = {"baseline": Baseline(state, device, groups)}
     precision = model.backbone.engine.precision

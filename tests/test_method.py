@@ -31,7 +31,7 @@ def changed(model):
 def test_training_is_table_1s_sgd_on_equation_8():
     """The oracle is given the same views in the same order, and ends with the same weights."""
     model, losses = tuned(alpha=0.5)
-    config, ((clouds, _), labels, (_, z_text), z_image) = Config(data=""), shots_of(sphere(6, 128))
+    config, ((clouds, *_), labels, (_, z_text), z_image) = Config(data=""), shots_of(sphere(6, 128))
     plain, expected = oracle.Oracle(STATE, 16, heads=1), []
     optimizer = torch.optim.SGD(plain.tune(11), lr=0.0025, momentum=0.99, weight_decay=1e-5)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)

@@ -77,6 +77,7 @@ class Backbone:
 
 def open_backbone(name: str, source: Source) -> Backbone:
     device = devices.pick(source.device)
+    devices.keep_freed_memory()
     if name in NAMES:
         path = BUNDLED.get(name) or _fetch(RELEASED[name], source.data_root)
     elif (path := Path(name).expanduser().resolve()).is_file():

@@ -1,0 +1,70 @@
+"""The CPU's quicker routes give what PyTorch's own functions give."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from refine3d.kernels import onednn
+
+needs_bf16 = pytest.mark.skipif(not onednn.has_bf16(), reason="needs a CPU with bf16")
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def error(ours, exact):
+    return ((ours.double() - exact).norm() / exact.norm()).item()
+
+
+@needs_bf16
+@pytest.mark.parametrize(("mixed", "tolerance"), [(False, 1e-6), (True, 1e-2)])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_linear(mixed, tolerance, mode):
+    with mode():
+        x, weight, bias = randn(96, 3, 100).transpose(0, 2), randn(200, 96), randn(200)
+        with onednn.Routes(), torch.autocast("cpu", enabled=mixed):
+            ours = F.linear(x, weight, bias)
+    assert (weight in onednn._PACKED) == mixed
+    assert error(ours, x.double() @ weight.double().T + bias) < tolerance
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weight: weight[5, 7].add_(100),
+        lambda weight: weight.data.mul_(2),
+        lambda weight: weight.data[17].add_(3),
+        lambda weight: weight.data[:, 40].add_(3),
+        lambda weight: setattr(weight, "data", weight.flip(0)),
+    ],
+)
+@torch.no_grad()
+def test_a_packed_weight_is_kept_until_it_is_edited(edit):
+    x, weight = randn(300, 96), torch.nn.Parameter(randn(200, 96))
+    with torch.autocast("cpu"):
+        assert onednn._packed(weight) is onednn._packed(weight)
+        edit(weight)
+        ours = onednn.linear(x, weight)
+    assert error(ours, x.double() @ weight.double().T) < 1e-2
+
+
+@pytest.mark.parametrize("offset", [0, 200, -200], ids=["usual", "overflow", "underflow"])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_attention(offset, gradients):
+    q, k, v = randn(3, 2, 4, 33, 8).mul(2).round().bfloat16()  # whole numbers, so that the logits are exact
+    q, k = q.clamp(-1, 1), k.clamp(-1, 1)
+    q[..., 0], k[..., 0] = offset, 1
+    with onednn.Routes(), torch.set_grad_enabled(gradients):
+        ours = F.scaled_dot_product_attention(q, k, v, attn_mask=None, dropout_p=0.0, scale=1.0)
+    assert error(ours, (q.double() @ k.double().mT).softmax(-1) @ v.double()) < 2e-2
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.eye(5) > 0}, {"dropout_p": 0.5}, {}])
+def test_only_plain_attention_is_rerouted(options):
+    with onednn.Routes(), mock.patch.object(onednn, "attention") as attention:
+        F.scaled_dot_product_attention(*randn(3, 1, 2, 5, 8).bfloat16(), **options)
+    assert attention.called == (not options)
