@@ -531,7 +531,7 @@ class Plus(Config):
     test_views: int = 10  # the most views of a test shape, the cloud itself among them
     top: int = 1024  # how many of the most confident views are kept; by default all
     aggregate: Literal["vote", "mean"] = "mean"  # how the kept views decide
-    sure: float = 2.0  # no more views once the best class is this many times as probable as the next; 0 takes them all
+    sure: float = 2.5  # no more views once the best class is this many times as probable as the next; 0 takes them all
 
     @property
     def sized(self) -> bool:
@@ -590,17 +590,16 @@ class PlusModel(Model):
         return logits
 
     def look(self, others: Sequence[Model], objects: Objects, classes: Classes, config: Inference) -> Tensor:
-        """One view after another. Once a model is sure of an object, its mean so far stands in for the other views."""
+        """One view after another. Once this model is sure of an object, the mean so far stands in for the rest."""
         if not (sure := float(self.extras["head.sure"])) or config.aggregate == "vote":
             return super().look(others, objects, classes, config)
         seen = class_probabilities([self, *others], objects, range(1), classes, config)  # (models, B, 1, C)
         for k in range(1, config.test_views):
             view = seen.mean(2, keepdim=True)
-            best, next_best = view.topk(2).values.chunk(2, dim=3)
-            unsure = best < sure * next_best  # (models, B, 1, 1)
-            if len(rows := unsure.any(0).flatten().nonzero()[:, 0]):
-                new = class_probabilities([self, *others], objects.rows(rows), range(k, k + 1), classes, config)
-                view[:, rows] = new.where(unsure[:, rows], view[:, rows])
+            best, next_best = view[0, :, 0].topk(2).values.unbind(1)
+            if len(rows := (best < sure * next_best).nonzero()[:, 0]):
+                unsure = objects.rows(rows)
+                view[:, rows] = class_probabilities([self, *others], unsure, range(k, k + 1), classes, config)
             seen = torch.cat([seen, view], dim=2)
         return seen
 

@@ -86,5 +86,19 @@ def test_each_object_gets_views_until_it_is_sure_whatever_the_others_get():
             rtol=0,
         )
     assert sum(len(call.args[1]) for call in embed.call_args_list) == needed.sum()
-    beside = model.look([model.untuned], shots.objects, shots.classes, MEAN)[0]
-    assert_close(beside.mean(1), running[range(12), needed - 1], atol=1e-4, rtol=0)
+
+    beside, untuned = model.look([model.untuned], shots.objects, shots.classes, MEAN).mean(2)
+    assert_close(beside, running[range(12), needed - 1], atol=1e-4, rtol=0)
+    alone = model.untuned.look([], shots.objects, shots.classes, MEAN)[0]
+    assert_close(untuned, alone.cumsum(1)[range(12), needed - 1] / needed[:, None], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("numbers", [range(1), range(3), range(1, 3)])
+def test_a_known_embedding_of_view_0_saves_that_view_and_changes_nothing(numbers):
+    objects = (shots := shots_of(sphere(4, 128))).objects
+    models = [with_head(shots)]
+    known = objects._replace(z=refine3d.embed(models, objects.clouds))
+    with mock.patch.object(refine3d, "embed", side_effect=refine3d.embed) as embed:
+        z = refine3d.embed_test_views(models, known, numbers, MEAN)
+    assert sum(len(call.args[1]) for call in embed.call_args_list) == 4 * (numbers.stop - 1)
+    assert_close(z, refine3d.embed_test_views(models, objects, numbers, MEAN))
