@@ -10,6 +10,9 @@ from subprocess import DEVNULL, PIPE, Popen
 from types import ModuleType
 from typing import Any
 
+# One thread each. And glibc keeps small freed arrays, since faulting their pages in again takes a fifth of the time.
+SETTINGS = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+SETTINGS |= {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**24)}
 IDLE: dict[int, list[Any]] = defaultdict(list)  # by their parent, so that a fork gets its own
 
 
@@ -39,8 +42,7 @@ def _take() -> Any:
             worker.communicate()
         return worker
     except IndexError:
-        one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-        environment = os.environ | one_thread | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        environment = os.environ | SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         return Popen([sys.executable, "-P", __file__], stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
 
 
