@@ -545,7 +545,7 @@ class Plus(Config):
         return self.distill * (1 - (z * z_untuned).sum(2)).mean()
 
 
-def gaussians(x: Tensor, members: Tensor, shrink: float, floor: float) -> tuple[Tensor, Tensor]:
+def gaussians(x: Tensor, members: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     """Each class as a Gaussian around its shots x (S, K, D); members (S, C) says whose they are.
 
     All share one covariance, so their log-likelihoods are linear in x. Returns those maps (C, D + 1), with the bias
@@ -554,7 +554,7 @@ def gaussians(x: Tensor, members: Tensor, shrink: float, floor: float) -> tuple[
     means = F.normalize(members, p=1, dim=0).T @ x.mean(1)  # (C, D)
     spread = (x - (members @ means)[:, None]).flatten(0, 1)
     covariance = spread.T @ spread / len(spread)  # (D, D), from few shots, so it is shrunk towards a ball
-    covariance += (shrink * covariance.diagonal().mean() + floor) * torch.eye(len(covariance))
+    covariance += (covariance.diagonal().mean() / 2 + floor) * torch.eye(len(covariance))
     weight = torch.linalg.solve(covariance, means.T).T
     bias = -(weight * means).sum(1) / 2
     at_means = means @ weight.T + bias  # (C, C)
@@ -569,10 +569,10 @@ class PlusModel(Model):
         classes, labels, counts = shots.labels.cpu().unique(return_inverse=True, return_counts=True)
         members = F.one_hot(labels).float()  # (S, C)
         trust = config.head * (counts - 1) / (counts + 15)  # one shot says nothing of how a class varies
-        likelihood, lead = gaussians(z, members, shrink=5, floor=1e-6)
+        likelihood, lead = gaussians(z, members, floor=1e-6)
         head = {"head": likelihood * 10 / lead, "head.trust": trust}  # as fitted, it would be far too sure of itself
         if config.use_size:
-            head["head.size"] = gaussians(shots.objects.sizes.cpu()[:, None], members, shrink=0.5, floor=0.01)[0]
+            head["head.size"] = gaussians(shots.objects.sizes.cpu()[:, None], members, floor=0.01)[0]
         self.extras = {name: tensor.to(self.backbone.device) for name, tensor in head.items()}
         self.extras |= {"head.classes": classes, "head.sure": torch.tensor(config.sure)}
 
