@@ -33,7 +33,7 @@ def test_distillation_keeps_embeddings_near_the_untuned_ones():
 def test_the_gaussians_are_log_likelihoods():
     x, labels = torch.randn(9, 4, 5, generator=torch.Generator().manual_seed(0)), torch.arange(9) % 3
     x[..., 0] += 5 * labels[:, None]
-    maps, lead = refine3d.gaussians(x, torch.eye(3)[labels], shrink=0.5, floor=0.1)
+    maps, lead = refine3d.gaussians(x, torch.eye(3)[labels], floor=0.1)
     means = torch.stack([x[labels == c].mean((0, 1)) for c in range(3)])
     covariance = (x - means[labels, None]).flatten(0, 1).T.cov(correction=0)
     normal = torch.distributions.MultivariateNormal(means, covariance + (covariance.trace() / 10 + 0.1) * torch.eye(5))
@@ -72,10 +72,10 @@ def test_size_tells_apart_what_has_one_shape():
 
 def test_each_object_gets_views_until_it_is_sure_whatever_the_others_get():
     shots = shots_of(sphere(12, 128))
-    model, every = with_head(shots, sure=1.3), with_head(shots, sure=0)
+    model, every = with_head(shots, sure=4), with_head(shots, sure=0)
     running = every.look([], shots.objects, shots.classes, MEAN)[0].cumsum(1) / torch.arange(1, 11)[:, None]
     best, rival = running.topk(2).values.unbind(2)
-    needed = torch.cat([best[:, :9] >= 1.3 * rival[:, :9], torch.ones(12, 1)], 1).argmax(1) + 1
+    needed = torch.cat([best[:, :9] >= 4 * rival[:, :9], torch.ones(12, 1)], 1).argmax(1) + 1
     assert needed.min() == 1 < needed.max()
 
     with mock.patch.object(refine3d, "embed", side_effect=refine3d.embed) as embed:
