@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..clouds import Cloud, Handling, orientation, prepare_all, signatures_of, twins
+from ..clouds.strays import distinct
 from ..errors import UserError
 from ..terminal import progress, say
 from .folders import ClassFolders
@@ -66,7 +67,7 @@ class OwnFiles:
 
     def dense(self, files: list[str], count: int) -> list[np.ndarray]:
         clouds = self._read(files, count, self._agreed, signed=False)
-        return [np.unique(clouds[file].points[:, :3], axis=0) for file in files]
+        return [distinct(clouds[file].points[:, :3].astype(float))[0] for file in files]
 
     @cached_property
     def _as_read(self) -> dict[str, Cloud]:
