@@ -60,8 +60,8 @@ class Inference(settings.Naming):
 
     points: int = 1024  # N, points in a cloud; 10,000 for ulip2-rgb
     prompts: str = "shipped"  # where each class's sentences come from: shipped, template, wordnet or a JSON file
-    prompts_per_class: int = 7  # Q
-    temperature: float = 0.07  # tau
+    prompts_per_class: int = 7  # Q, the most sentences that describe a class
+    temperature: float = 0.07  # tau, which divides every cosine before a softmax
     scale: float = 0.2  # a view is scaled by a factor within 1 ± this
     jitter: float = 0.01  # standard deviation of the noise on a view's points
     test_views: int = 5  # K_test, the cloud itself among them
@@ -81,16 +81,16 @@ class Config(Inference, settings.Training):
     lora_rank: int = 0  # tune low-rank updates to those blocks, not their weights (Table 18)
     lora_on: Literal["mlp", "attention", "both"] = "mlp"  # the layers that get such an update
     reestimate_bn: bool = False  # take the BatchNorm statistics from the shots, as Point-PRC does
-    views: int = 16  # K; 0 trains on the clouds as they are
+    views: int = 16  # K, views of each shot; 0 trains on the clouds as they are
     views_once: bool = False  # draw the views once, so that the frozen layers run once and not every epoch
     renders: int = 1  # R, pictures of each object (Table 16)
     renderer: Literal["builtin", "blender"] = "builtin"  # what takes them
     alpha: float = 1.0  # weight of the image loss
-    epochs: int = 20
-    batch_size: int = 32  # B
+    epochs: int = 20  # passes over the shots
+    batch_size: int = 32  # B, objects in a step, each with all its views
     lr: float = 0.0025  # SGD's first learning rate, which falls to 0 along a cosine
-    momentum: float = 0.99
-    weight_decay: float = 1e-5
+    momentum: float = 0.99  # SGD's
+    weight_decay: float = 1e-5  # on the tuned weights
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay)
@@ -516,14 +516,15 @@ class Plus(Config):
     """Tune a backbone by our own recipe, then test it."""
 
     recipe: Literal["plus"] = "plus"  # type: ignore[assignment]
+    """the default for your own folder; for the published one, see --recipe paper --help"""
     # 1. Stay close to the untuned encoder. That replaces the renders, and allows a short schedule with Adam.
     distill: float = 5.0  # weight of the cosine distance to the untuned encoder's embedding of the same view
     alpha: float = 0.0  # weight of the image loss
     views_once: bool = True  # draw the views once, so that the frozen layers run once and not every epoch
-    epochs: int = 6
-    batch_size: int = 8
+    epochs: int = 6  # passes over the shots
+    batch_size: int = 8  # B, objects in a step, each with all its views
     lr: float = 0.001  # Adam's first learning rate
-    momentum: float = 0.9
+    momentum: float = 0.9  # Adam's beta 1
     # 2. Let the shots describe their classes too, and not only the sentences.
     head: float = 0.35  # weight of the Gaussian head for a class with many shots; 0 turns it off
     use_size: bool = False  # all files are in the same real unit, so the head may use each object's size

@@ -115,7 +115,7 @@ class Experiment(Naming):
     split: Literal["test", "val"] = "test"  # what to score on; choose settings on val
     peer_axes: bool = False  # leave the benchmarks' axes as Point-PRC does, upright or not
     out: Path | None = None  # the folder for the results; by default one in --out-root, named after the settings
-    out_root: Path = Path("runs")
+    out_root: Path = Path("runs")  # where such folders are made
 
     @property
     def sized(self) -> bool:

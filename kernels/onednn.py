@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .backend import is_traced
+
 FEW_PRODUCTS = 2**22  # below this, the detour costs more than it saves
 _PACKED = WeakIdKeyDictionary()  # for each weight: its version, a sample of it, and its bf16 copy in oneDNN's layout
 
@@ -33,6 +35,8 @@ def quicker(device: torch.device) -> AbstractContextManager[Any]:
 class Routes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_traced():  # a compiler chooses its own routes
+            return func(*args, **kwargs)
         if func is F.linear and not kwargs and not torch.is_grad_enabled():
             return linear(*args)
         if func is F.scaled_dot_product_attention and len(args) == 3 and args[0].dtype == torch.bfloat16:

@@ -68,3 +68,12 @@ def test_only_plain_attention_is_rerouted(options):
     with onednn.Routes(), mock.patch.object(onednn, "attention") as attention:
         F.scaled_dot_product_attention(*randn(3, 1, 2, 5, 8).bfloat16(), **options)
     assert attention.called == (not options)
+
+
+@torch.no_grad()
+def test_a_compiled_layer_still_compiles_whole():
+    x, weight = randn(300, 96), randn(200, 96)
+    layer = torch.compile(lambda x: F.linear(x, weight), backend="eager", fullgraph=True)
+    with onednn.Routes(), torch.autocast("cpu"):
+        ours = layer(x)
+    assert error(ours, x.double() @ weight.double().T) < 1e-2

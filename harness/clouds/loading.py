@@ -18,7 +18,7 @@ from .strays import spread, strays
 from .support import support
 
 SCANNED = 10_000  # points of a mesh that the clean-up looks at
-MOST_WORKERS, BYTES_AT_ONCE = 8, 2**26
+MOST_WORKERS, BYTES_AT_ONCE = 8, 2**25  # of files, which can unpack to many times that
 
 Source = Path | np.ndarray
 
