@@ -66,3 +66,8 @@ def test_blender_shows_what_the_built_in_renderer_shows():
     ours, theirs = (library.renders_of(cone_on_a_stick(), 1, name)[0] for name in ("builtin", "blender"))
     ours, theirs = covered(ours), covered(theirs.resize(ours.size))
     assert (ours & theirs).sum() > 0.7 * (ours | theirs).sum()
+
+
+def test_specks_too_faint_to_see_give_the_background():
+    with mock.patch.object(builtin, "LEVEL", 2):
+        assert (builtin.render(sphere(1, 32)[0], 0) == scene.BACKGROUND).all()

@@ -50,14 +50,14 @@ def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
     return prepare(Path(path), count, Handling(up))
 
 
-def prepare(source: Source, count: int, handling: Handling, signed: bool = False) -> Cloud:
+def prepare(source: Source, count: int, handling: Handling, signed: bool = False, apart: bool = False) -> Cloud:
+    """A file is dealt with in another process, and an array too if `apart`."""
     suffix = source.suffix.lower() if isinstance(source, Path) else ""
     steps = partial(_prepare, suffix=suffix, count=count, handling=handling, signed=signed)
     if isinstance(source, Path):
         return formats.read(source, steps)
-    if cloud := worker.call(steps, formats.from_array(source)):
-        return cloud
-    raise UserError("the process that cleans it was killed, perhaps for want of memory")
+    shape = formats.from_array(source)
+    return (worker.call(steps, shape) if apart else None) or steps(shape)
 
 
 def prepare_all(
@@ -67,7 +67,7 @@ def prepare_all(
 
     def attempt(source: Source) -> Cloud | UserError:
         try:
-            return prepare(source, count, handling, signed)
+            return prepare(source, count, handling, signed, apart=workers > 1)
         except UserError as error:
             return error
 
