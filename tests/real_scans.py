@@ -22,7 +22,7 @@ METHODS = {
 
 def geometry(part):
     """Of each cleaned, upright cloud: real height and radius, linearity, planarity, scatter and mean level."""
-    clouds, sizes = (each.numpy() for each in part.objects("cpu"))
+    clouds, sizes = (each.numpy() for each in part.objects("cpu")[:2])
     least, middle, most = np.linalg.eigvalsh([np.cov(cloud[:, :3].T) for cloud in clouds]).T
     level = -clouds[..., 1].min(1) / np.ptp(clouds[..., 1], axis=1)
     return np.column_stack([sizes, 1 - middle / most, (middle - least) / most, least / most, level])
