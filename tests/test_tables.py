@@ -16,6 +16,7 @@ from refine3d import PointBERT
 from refine3d.harness import storage
 from refine3d.harness.cli import summary
 from refine3d.harness.experiments import published, report
+from refine3d.harness.experiments.report import _made_differently
 from tests import stand_in_data
 from tests.commands import QUICK_DEMO, ROOT
 
@@ -117,3 +118,17 @@ def test_mcnemar_between_our_file_and_another_tools(cli, tmp_path):
     (tmp_path / "b.csv").write_text("\n".join(["prediction;label;id", *numbers[1:]]))
     with pytest.raises(SystemExit, match="different samples"):
         cli("compare", "a.csv", "b.csv")
+
+
+@pytest.mark.parametrize(
+    ("other", "differently"),
+    [
+        ({"precision": "fp32"}, False),
+        ({"precision": "bf16"}, True),
+        ({"precision": "fp32", "shots": {}}, True),
+        ({"precision": "fp32", "hashes": {"code": "b"}}, True),
+    ],
+)
+def test_a_report_names_code_and_precision_only_where_they_differ(other, differently):
+    training = {"hashes": {"code": "a"}, "precision": "bf16, tested in fp32", "shots": {}}
+    assert _made_differently([training, {"hashes": {"code": "a"}} | other]) == differently

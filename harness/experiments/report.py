@@ -111,9 +111,15 @@ def _made_by(run: Results) -> str:
     return f"{run['hashes'].get('code', 'format 1')[:8]} {run.get('precision', '')}"
 
 
+def _made_differently(runs: list[Results]) -> bool:
+    """A training and an `eval` of it are alike, though only the first names two precisions."""
+    tested = {(run["hashes"].get("code"), run.get("precision", "").rpartition(" ")[2]) for run in runs}
+    return len(tested) > 1 or len({run.get("precision") for run in runs if "shots" in run}) > 1
+
+
 def _scores(name: str, table: Table) -> str:
     rows, averages = [], defaultdict(list)
-    makers = {_made_by(run) for cell in table.values() for run in cell if run}
+    mixed = _made_differently([run for cell in table.values() for run in cell if run])
     for (row, column), cell in table.items():
         done, ours = [run for run in cell if run], summary(cell, "accuracy")
         line = {"Setting": text(row), "On": text(column), **dict.fromkeys(PART_NAMES.values(), "")}
@@ -125,7 +131,7 @@ def _scores(name: str, table: Table) -> str:
             times = [run["seconds"][key] for run in done if key in run["seconds"]]
             line[unit] = f"{factor * mean(times):.1f}" if times else ""
         line["Seeds"] = str(len(done)) if all(cell) else f"{len(done)} of {len(cell)}" if done else "missing"
-        rows.append(line | {"Code": text(_made_by(done[0])) if done and len(makers) > 1 else ""})
+        rows.append(line | {"Code": text(_made_by(done[0])) if done and mixed else ""})
         if not column.startswith(("clean", "source")):
             averages[row].append(ours if all(cell) else {})
     for row, cells in averages.items():
