@@ -37,7 +37,7 @@ def test_an_edited_loss_trains_again_and_a_comment_or_a_new_field_does_not(tmp_p
 
     first = train("", "")
     assert train("  # Eq. 3\n", "  # the third equation\n") == first
-    train("    epochs: int = 20\n", "    epochs: int = 20\n    beta: float = 0.0\n", "--seed", "2", "--out", "runs/b")
+    train("    epochs: int = 20", "    epochs: int = 20\n    beta: float = 0.0\n", "--seed", "2", "--out", "runs/b")
     assert rows(cli("report", "runs")) == [2]
 
     edited = train("classification + config.alpha", "2 * classification + config.alpha")
