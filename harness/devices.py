@@ -117,12 +117,12 @@ class Engine:
         depth = _depth_of_gradients(encoder) if torch.is_grad_enabled() else 0
         size = max(1, CHUNK_VALUES.get(self.device.type, 2**25) // (encoder.widest * max(1, depth)))
         room = _room_for_activations(self.device) if depth else 0
-        routes = onednn.quicker(self.device)
 
         def mixed(*some: Tensor) -> Tensors:
             # Gradients underflow in fp16, so there only frozen layers use it.
             enabled = self.precision == "bf16" or (self.precision == "fp16" and not depth)
-            with torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled), routes:
+            dtype = DTYPES[self.precision] if enabled else None
+            with torch.autocast(self.device.type, dtype, enabled), onednn.quicker(self.device):
                 return function(some)
 
         def counted(activation: Tensor) -> Tensor:

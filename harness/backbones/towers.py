@@ -104,12 +104,12 @@ class Towers:
         return torch.stack([found[sentence] for sentence in sentences]).to(self.device)
 
     def encode_image(self, images: Sequence["Image"], precision: str | None = None) -> Tensor:
-        precision, routes = precision or self.precision, onednn.quicker(self.device)
+        precision = precision or self.precision
 
         def encode(batch: list["Image"]) -> Tensor:
             model, preprocess = self._load(precision)
             pixels = torch.stack([preprocess(image.convert("RGB")) for image in batch])
-            with routes:
+            with onednn.quicker(self.device):
                 return model.encode_image(pixels.to(self.device, DTYPES[precision]))
 
         _check_list(images, "images")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.backend import slices
 from ..clouds import Cloud, Handling, signatures_of, twins
 from ..errors import UserError
 from ..settings import Experiment, Naming, Reading, Training
@@ -88,7 +89,7 @@ class Part:
         small, files = len(self.indices) * self.points <= KEPT_POINTS, self.files
         size = max(1, min(size, KEPT_POINTS // 4 // self.points))
         with progress(None, f"{verb} {self.name}", total=len(self.indices), unit="shape") as bar:
-            for rows in (slice(start, start + size) for start in range(0, len(self.indices), size)):
+            for rows in slices(len(self.indices), size):
                 clouds = self.clouds[rows] if small else self.split.read(self.indices[rows])
                 yield Objects.of(clouds.to(device), files and files[rows])
                 bar.update(len(clouds))
