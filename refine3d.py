@@ -42,7 +42,6 @@ from refine3d.kernels import pointnet
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import farthest_points
 from refine3d.kernels.knn import group
-from refine3d.kernels.norm import LayerNorm
 from refine3d.renders import library
 
 if TYPE_CHECKING:
@@ -158,9 +157,9 @@ class Block(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1 = LayerNorm(width)
+        self.norm1 = nn.LayerNorm(width)
         self.qkv, self.proj = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
-        self.norm2 = LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
         self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from ..clouds import Cloud, Handling
 from ..clouds.sampling import GREY, ball_around, upright
 from ..errors import UserError
-from . import corruptions
+from . import corruptions, folders
 from .benchmarks import BENCHMARKS
 from .layouts import reading
 from .own_files import OwnFiles
@@ -74,7 +74,7 @@ class Dataset(ABC):
 
 def is_own_folder(name: str) -> bool:
     """A data set's name wins over a folder of the same name."""
-    if name and Path(name).expanduser().is_dir():
+    if folders.is_own(name):
         return name not in (*BENCHMARKS, "demo")
     return "+" in name and is_own_folder(name.rpartition("+")[0])
 
@@ -98,8 +98,8 @@ def open_dataset(
         return _Benchmark(name, Path(root).expanduser(), points, up, peer_axes)
     if name == "demo":
         return _Demo(points, up)
-    if name and Path(name).expanduser().is_dir():
-        return _Own(name, OwnFiles(Path(name).expanduser(), points, files or Handling(up), sized))
+    if folders.is_own(name):
+        return _Own(name, points, files or Handling(up), sized)
     clean, _, kind = name.rpartition("+")
     if clean and kind in corruptions.CORRUPTIONS:
         cut = min(points, corruptions.POINTS)
@@ -175,26 +175,26 @@ class _Demo(Dataset):
 
 
 class _Own(Dataset):
-    def __init__(self, name: str, files: OwnFiles) -> None:
-        self.name, self.files = name, files
+    def __init__(self, name: str, points: int, handling: Handling, sized: bool) -> None:
+        self.name, self.options = name, (points, handling, sized)
 
-    @property
+    @cached_property
     def own(self) -> OwnFiles:
-        return self.files
+        return OwnFiles(folders.read_listing(Path(self.name).expanduser()), *self.options)
 
     @property
     def classes(self) -> list[str]:
-        return self.files.folders.classes
+        return self.own.listing.classes
 
     def split(self, name: SplitName) -> Split | None:
-        if not (labels := self.files.labels(name)):
+        if not (shapes := [shape for shape in self.own.shapes if shape[0].split == name]):
             return None
-        ids, clouds = list(labels), [self.files.clouds[file] for file in labels]
+        entries, clouds = zip(*shapes, strict=True)
         return Split(
-            torch.tensor(list(labels.values())),
-            ids,
+            torch.tensor([entry.label for entry in entries]),
+            [entry.id for entry in entries],
             lambda indices: [clouds[i].points for i in indices],
-            uncut=lambda indices: self.files.dense([ids[i] for i in indices], DENSE),
+            uncut=lambda indices: self.own.dense([entries[i] for i in indices], DENSE),
             files=clouds,
         )
 

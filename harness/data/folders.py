@@ -9,6 +9,8 @@ from pathlib import Path
 
 from ..clouds.formats import SUFFIXES
 from ..errors import UserError
+from ..terminal import say
+from .listing import Entry, Listing
 from .prompts import key
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -39,6 +41,21 @@ def is_shape(file: str) -> bool:
 
 def _folders_in(top: Path) -> list[str]:
     return sorted(path.name for path in top.iterdir() if path.is_dir() and not path.name.startswith(HIDDEN))
+
+
+def is_own(name: str) -> bool:
+    """Whether this is the path of data that `read_listing` takes."""
+    return bool(name) and Path(name).expanduser().is_dir()
+
+
+def read_listing(top: Path) -> Listing:
+    folders = ClassFolders(top)
+    entries = [
+        Entry(file, top / file, label, split) for split, some in folders.labels.items() for file, label in some.items()
+    ]
+    if skipped := [file for file in folders.files if file not in folders.shapes]:
+        say(f"Skipped {len(skipped):,} in no class or of an unknown format, such as {skipped[0]}.")
+    return Listing(str(top), folders.classes, entries)
 
 
 class ClassFolders:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from ...kernels.backend import slices
-from ..clouds import Cloud, Handling, signatures_of, twins
+from ..clouds import Cloud, Handling
 from ..errors import UserError
 from ..settings import Experiment, Naming, Reading, Training
 from ..storage import digest
 from ..terminal import progress, say
 from .datasets import Split, open_dataset
+from .own_files import copies_of
 from .prompts import class_prompts
 
 FEWEST_LEFT, FOLDS = 5, 4  # a class with fewer shapes left over from its shots calls for cross-validation
@@ -198,8 +199,7 @@ class Task:
             return set()
         if self.past.signatures is None:  # a run of format 1 knows its shots only by name
             return {index for index, name in enumerate(split.ids) if name in self.past.shot_ids and not self._held_out}
-        signatures = signatures_of(split.files)
-        return {index for index, _ in twins.pairs(signatures, self.past.signatures, self.past.sized)}
+        return copies_of(self.past.signatures, list(split.files), self.past.sized)
 
     def _shots_among(self, indices: Sequence[int]) -> Part:
         """Drawn over all classes before the cut into base and new. A small class gives all it has."""
