@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import UserError
 from . import formats, orientation, twins, worker
 from .orientation import Handling
-from .sampling import GREY, ball_around, direction, sample, upright
+from .sampling import GREY, ball_around, direction, own_axes, sample, upright
 from .shapes import Shape
 from .strays import spread, strays
 from .support import support
@@ -26,7 +26,8 @@ Source = Path | np.ndarray
 @dataclass(frozen=True)
 class Cloud:
     points: np.ndarray  # (count, 6) float32: xyz with y up, in the unit ball, then rgb in 0..1
-    up: str  # the file's axis that is up, or nearest to up
+    up: str  # the file's axis that is up, or nearest to up; "any" where the object has none
+    unsure: bool  # whether that is a guess, and a close one
     reason: str  # what said so: "stated", "floor", "shots" or "shape"
     floor: bool  # whether it stood on one
     evidence: np.ndarray | None  # for each axis, where the shape said
@@ -97,8 +98,12 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
     learned = learned or handling.axes.get(suffix)
     expected = (stated or learned) if handling.floors else None
     debris, normal = np.empty((0, 3)), None
+    free = stated == "any"
+    frame = own_axes(xyz) if free else np.eye(3)  # so that the grids turn with the object
     if not handling.raw:
-        xyz, rgb, debris, normal = _cleaned(xyz, rgb, max(count, SCANNED), stated, expected)
+        hints = (None, None) if free else (stated, expected)
+        xyz, rgb, debris, normal = _cleaned(xyz @ frame, rgb, max(count, SCANNED), *hints)
+        xyz, debris = xyz @ frame.T, debris @ frame.T
 
     evidence, level = None, np.eye(3)
     if stated or (handling.raw and not learned):
@@ -111,14 +116,16 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
         evidence = orientation.evidence(sample(xyz, rgb, 1024)[:, :3])
         up, reason = orientation.likeliest([evidence], suffix), "shape"
 
-    turn = upright(level, up)
-    points = sample(xyz @ turn, rgb, count)
+    turn = level if free else upright(level, up)
+    points = sample(xyz @ frame @ turn, rgb, count)
+    points[:, :3] = points[:, :3] @ frame.T
     center, radius = ball_around(points[:, :3])
     points[:, :3] = (points[:, :3] - center) / radius
     low, high = xyz.reshape(-1, 3).min(0), xyz.reshape(-1, 3).max(0)
     return Cloud(
         points.astype(np.float32),
         up,
+        evidence is not None and orientation.is_unsure(evidence, suffix),
         reason,
         normal is not None,
         evidence,

@@ -21,7 +21,7 @@ ANY = "*"
 class Handling:
     """How files are treated. A run keeps that of its shots for all later files."""
 
-    up: str | None = None  # stated, for every file
+    up: str | None = None  # stated, for every file; "any" where the objects have no up
     raw: bool = False
     # Learned from shots: one axis for ANY file, or where they differed, one for each suffix. A floor overrules it.
     axes: Mapping[str, str] = field(default_factory=dict)
@@ -45,6 +45,11 @@ def evidence(xyz: np.ndarray) -> np.ndarray:
 def likeliest(evidences: Sequence[np.ndarray], suffix: str) -> str:
     """The one axis that is up in all of these files."""
     return AXES[np.argmax(PRIOR + HINT * (np.array(AXES) == USUAL.get(suffix)) + sum(evidences))]
+
+
+def is_unsure(evidence: np.ndarray, suffix: str) -> bool:
+    second, best = np.sort(PRIOR + HINT * (np.array(AXES) == USUAL.get(suffix)) + evidence)[-2:]
+    return bool(best - second < 2)
 
 
 def levelling(normal: np.ndarray) -> tuple[str, np.ndarray]:

@@ -51,6 +51,14 @@ def direction(axis: str) -> np.ndarray:
     return upright(np.eye(3), axis)[:, 1]
 
 
+def own_axes(xyz: np.ndarray) -> np.ndarray:
+    """A rotation, as `xyz @ it`, that gives the same points however they were turned before."""
+    points = xyz.reshape(-1, 3) - xyz.reshape(-1, 3).mean(axis=0)
+    axes = np.linalg.eigh(points.T @ points)[1][:, 1:]
+    axes *= np.copysign(1, ((points @ axes) ** 3).sum(axis=0))  # each towards the longer tail
+    return np.column_stack([np.cross(*axes.T), axes])
+
+
 def ball_around(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean of (..., N, 3) points, and their largest distance from it, or 1 where that is 0."""
     center = xyz.mean(axis=-2, keepdims=True)
