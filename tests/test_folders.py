@@ -5,6 +5,7 @@ import trimesh
 
 from refine3d.harness.clouds import load_cloud
 from refine3d.harness.data.datasets import open_dataset
+from refine3d.harness.data.listing import is_word
 from refine3d.harness.errors import UserError
 from tests import stand_in_data as toy
 
@@ -138,3 +139,9 @@ def test_all_bad_files_are_named_before_training(tmp_path):
     dataset = make(tmp_path, "train/cup/a.npy", "train/pot/bad.ply", "test/cup/a.npy", "test/pot/worse.pcd")
     with pytest.raises(UserError, match=r"(?s)2 of the files.*worse\.pcd.*bad\.ply"):
         dataset.split("train")
+
+
+def test_codes_are_told_from_words():
+    codes = "03001627", "0", "n02691156", "class_3", "Class3", "type B", "A17", "B", "M6x30", "SKU-1042", "ffe42279fabd"
+    words = "M6 bolt", "nut_M8", "t-shirt", "TV", "3D printer", "chair2", "bed", "стул", "杯", "मेज़", "machine part"
+    assert [name for name in codes + words if is_word(name)] == list(words)
