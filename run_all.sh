@@ -122,8 +122,20 @@ PAPER="table2 table3 table4 table5 table6 table7 table8 table11 table12 table13 
 setup() { # Set PYTHON to use an environment of your own instead.
   [ -z "${PYTHON:-}" ] || return 0
   PYTHON=.venv/bin/python
+  local version uv
+  version=$(<.python-version)
+  if ! { [[ $($PYTHON -V) == "Python $version."* ]] && { $PYTHON -m pip -V || $PYTHON -m ensurepip; }; } &>/dev/null &&
+    ! "python$version" -m venv --clear .venv &>/dev/null; then
+    echo "python$version cannot make .venv here, so uv will find or download one that can." >&2
+    if ! uv=$(command -v uv); then
+      uv=$(mktemp -d)/bin/uv
+      trap "rm -rf '${uv%/bin/uv}'" EXIT
+      (cd "${uv%/bin/uv}" && python3 -m venv . && bin/python -m pip install --quiet uv) # away from .python-version, which pyenv obeys
+    fi
+    "$uv" venv --quiet --clear --seed --python "$version" .venv
+  fi
   cmp -s pyproject.toml ".venv/installed$1" && return 0
-  python3 -m venv .venv
+  echo "Installing the libraries into .venv. The first time, that takes a few minutes." >&2
   $PYTHON -m pip install --quiet --editable ".$1"
   cp pyproject.toml ".venv/installed$1"
 }

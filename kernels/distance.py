@@ -9,7 +9,7 @@ belong to the nearest points with ties going to the lowest index, and the index 
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,15 +21,13 @@ from .backend import jit, tl
 EXACT = {"enable_fp_fusion": False}
 INDEX = 0xFFFFFFFF  # The low half of a key.
 
-Array = TypeVar("Array", np.ndarray, Tensor)
-
 
 def to_planes(clouds: Tensor) -> Tensor:
     """(B, N, C) -> (B, 3, N) in fp32: all the x, all the y, all the z, so that each is read in one run."""
     return clouds[..., :3].mT.float().contiguous()
 
 
-def squared_distances(points: Array, centers: Array) -> Array:
+def squared_distances[Array: (np.ndarray, Tensor)](points: Array, centers: Array) -> Array:
     """(3, ...) and (3, ...) -> (...), broadcast."""
     if isinstance(points, Tensor):  # An unreduced MSE subtracts and squares in a single pass.
         squares = torch.ops.aten.mse_loss.default(*torch.broadcast_tensors(points, centers), 0)
@@ -42,7 +40,7 @@ def squared_distances(points: Array, centers: Array) -> Array:
     return total
 
 
-def pack(distances: Array, index: Array) -> Array:
+def pack[Array: (np.ndarray, Tensor)](distances: Array, index: Array) -> Array:
     """Keys, from fp32 distances and their indices. Floats that are not negative sort as their bits do."""
     if isinstance(distances, Tensor):
         keys: Any = distances.view(torch.int32).long()
