@@ -68,10 +68,11 @@ def main(capability, out):
         mock.patch.object(torch.cuda, name, return_value=value).start()
     mock.patch.object(devices, "pick", return_value=CUDA).start()
     for name in (
-        *(f"{module}.use_triton" for module in ("harness.replay", "kernels.pointnet", "kernels.norm")),
+        *(f"{module}.use_triton" for module in ("harness.replay", "kernels.pointnet")),
         "harness.runs.run.Run.time_one_sample",
     ):
         mock.patch(f"refine3d.{name}", return_value=False).start()
+    mock.patch.object(FakeTensor, "tolist", Tensor.tolist).start()  # its own goes past the mode, straight to the values
     mock.patch("torch.save").start()
     mock.patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False).start()
     mock.patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", -1).start()
