@@ -6,10 +6,10 @@ requests, and where that fails it returns a half-filled folder without an error.
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 
 from .errors import UserError
@@ -19,7 +19,7 @@ from .terminal import progress, say
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$")
 WORKERS = 8
 
-Sizes = dict[PurePosixPath, int]  # of files, by their path in the repository
+Sizes = dict[str, int]  # of files, by their path below some folder
 
 
 def page(repo: str) -> str:
@@ -35,7 +35,7 @@ def fetch_file(repo: str, filename: str, root: Path, under: str = "") -> Path:
         for folder in _upwards(under):
             for path, size in _list(repo, folder, recursive=True):
                 if size and path.name == filename:
-                    _download(repo, {path: size})
+                    _download(repo, {str(path): size})
                     return _copy_of(repo) / path
         raise FileNotFoundError(f"it has no {filename}")
 
@@ -45,33 +45,66 @@ def fetch_folder(repo: str, folder: str, remedy: str, only: str = "*", skip: str
 
     Returns the top of the repository's copy. Asking again needs no network.
     """
-    top = _copy_of(repo)
-    receipt = top / ".receipts" / f"{digest(folder, only, skip)}.json"
-    if not is_intact(top, receipt):
+    top, listing = _copy_of(repo), _listing(repo, folder, only)
+
+    def wanted() -> Sizes:
+        return {path: size for path, size in read_sizes(listing).items() if not fnmatchcase(path, f"{folder}/{skip}")}
+
+    if not is_intact(top, wanted()):
         with _connection(repo, remedy):
-            wanted = _matching(repo, folder, only, skip) or _archive(repo, folder)
-            if not wanted:
-                raise FileNotFoundError(f"it has no {folder}/{only}")
-            _download(repo, wanted)
-            write_receipt(top, receipt, (top / path for path in wanted))
+            if not is_intact(top, wanted()):  # another process may have had its turn meanwhile
+                if not (sizes := _matching(repo, folder, only) or _archive(repo, folder)):
+                    raise FileNotFoundError(f"it has no {folder}/{only}")
+                write_text(listing, json.dumps(sizes))
+                _download(repo, wanted())
     return top
 
 
-def write_receipt(top: Path, receipt: Path, files: Iterable[Path]) -> None:
-    """Note that these files below `top` are complete."""
-    write_text(receipt, json.dumps({file.relative_to(top).as_posix(): file.stat().st_size for file in files}))
+def listed(folder: Path) -> Sizes:
+    """The files of a folder that `fetch_folder` made, those that it skipped included. Any other folder has none."""
+    if not folder.is_relative_to(_copy_of("")):
+        return {}
+    repo, path = _origin(folder)
+    sizes: Sizes = next(filter(None, (read_sizes(_listing(repo, parent)) for parent in _upwards(path))), {})
+    return {name.removeprefix(f"{path}/"): size for name, size in sizes.items()}
 
 
-def is_intact(top: Path, receipt: Path) -> bool:
-    """Whether there is a readable receipt, and each file on it still has its size."""
+def fetch_listed(folder: Path, sizes: Sizes) -> None:
+    """Download whichever of these `listed` files are not there yet."""
+    if _missing(folder, sizes):
+        repo, path = _origin(folder)
+        with _connection(repo, f"Run again, or put the folder {path} of {page(repo)} under --data-root"):
+            _download(repo, {f"{path}/{name}": size for name, size in sizes.items()})
+
+
+def read_sizes(file: Path) -> Sizes:
+    """A file that is absent or damaged lists nothing."""
     try:
-        return all((top / name).stat().st_size == size for name, size in json.loads(receipt.read_bytes()).items())
-    except (OSError, ValueError, AttributeError):
-        return False
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def is_intact(top: Path, sizes: Sizes) -> bool:
+    return bool(sizes) and not _missing(top, sizes)
+
+
+def _missing(top: Path, sizes: Sizes) -> list[str]:
+    return [path for path, size in sizes.items() if not (top / path).exists() or (top / path).stat().st_size != size]
 
 
 def _copy_of(repo: str) -> Path:
     return cache_dir() / "hub" / repo
+
+
+def _origin(folder: Path) -> tuple[str, str]:
+    """The repository that a folder in the cache is of, and its path there."""
+    owner, name, *parts = folder.relative_to(_copy_of("")).parts
+    return f"{owner}/{name}", "/".join(parts)
+
+
+def _listing(repo: str, folder: str, only: str = "*") -> Path:
+    return _copy_of(repo) / ".listings" / f"{digest(folder, only)}.json"
 
 
 def _upwards(folder: str) -> list[str]:
@@ -80,12 +113,9 @@ def _upwards(folder: str) -> list[str]:
     return ["/".join(parts[:depth]) for depth in range(len(parts), -1, -1)]
 
 
-def _matching(repo: str, folder: str, only: str, skip: str) -> Sizes:
-    return {
-        path: size
-        for path, size in _list(repo, folder, recursive=True)
-        if size is not None and path.match(only) and not fnmatchcase(str(path.relative_to(folder)), skip)
-    }
+def _matching(repo: str, folder: str, only: str) -> Sizes:
+    entries = _list(repo, folder, recursive=True)
+    return {str(path): size for path, size in entries if size is not None and path.match(only)}
 
 
 def _archive(repo: str, folder: str) -> Sizes:
@@ -95,7 +125,7 @@ def _archive(repo: str, folder: str) -> Sizes:
         for path, size in entries.items():
             named = ARCHIVE.sub("", path.name) in folder.split("/")
             if size and ARCHIVE.search(path.name) and (named or len(entries) == 1):
-                return {path: size}
+                return {str(path): size}
     return {}
 
 
@@ -112,33 +142,36 @@ def _download(repo: str, sizes: Sizes) -> None:
     from huggingface_hub import hf_hub_download, utils
 
     top = _copy_of(repo)
-    for path, size in sizes.items():
-        if (top / path).exists() and (top / path).stat().st_size != size:
-            (top / path).unlink()
-    if not (missing := [path for path in sizes if not (top / path).exists()]):
+    if not (missing := _missing(top, sizes)):
         return
+    for leftover in (top / ".cache").rglob("*.incomplete"):  # the library never returns to a killed process's files
+        leftover.unlink(missing_ok=True)
 
-    def download(path: PurePosixPath) -> None:
-        hf_hub_download(repo, str(path), repo_type="dataset", local_dir=top)
+    def download(path: str) -> None:
+        (top / path).unlink(missing_ok=True)
+        hf_hub_download(repo, path, repo_type="dataset", local_dir=top)
 
-    what = f"{len(missing):,} files" if missing[1:] else missing[0].name
+    what = f"{len(missing):,} files" if missing[1:] else PurePosixPath(missing[0]).name
     say(f"Downloading {what} ({sum(sizes[path] for path in missing) / 1e6:,.1f} MB) to {top}")
     if len(missing) <= WORKERS:  # few and large: a bar each, and in this thread, where Ctrl-C stops them
         for path in missing:
             download(path)
-    else:
-        with utils.disable_progress_bars(), ThreadPoolExecutor(WORKERS) as pool:
-            list(progress(pool.map(download, missing), "downloading", total=len(missing), unit="file"))
+    else:  # unlike an executor's, these threads are not waited for, which under a rate limit would take minutes
+        with utils.disable_progress_bars(), ThreadPool(WORKERS) as pool:
+            list(progress(pool.imap_unordered(download, missing), "downloading", total=len(missing), unit="file"))
 
 
 @contextmanager
 def _connection(repo: str, remedy: str) -> Iterator[None]:
+    """Processes take turns at a repository, so that no file is asked for twice."""
+    from filelock import FileLock
     from huggingface_hub import constants, get_session
 
     try:
         # The library's own requests retry for half a minute, and a listing never times out.
         get_session().head(f"{constants.ENDPOINT}/api/datasets/{repo}?expand=sha", timeout=10)
-        yield
+        with FileLock(_copy_of(repo) / ".lock"):
+            yield
     except Exception as error:  # of the HTTP client, of Xet or of the disk: they share no base class
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise UserError(f"Cannot download from {repo}: {cause}. {remedy}.") from error

@@ -7,6 +7,7 @@ hub.downloaded  # "owner/name/path" of each file that was fetched
 
 import hashlib
 import json
+import math
 import re
 import tempfile
 import threading
@@ -29,6 +30,7 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.url = repos, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.listed, self.downloaded = [], [], []
         self.status = None  # set it, and every request gets this error
+        self.limit = math.inf  # after so many requests, a client is told to come back in five minutes
         self.midway = lambda path: None  # called when half of a file has been sent
 
     def handle_error(self, request, client_address):
@@ -40,6 +42,8 @@ class Handler(BaseHTTPRequestHandler):
         hub, url = self.server, urlsplit(self.path)
         hub.requests.append(f"{self.command} {unquote(self.path)}")
         route = ROUTE.fullmatch(unquote(url.path))
+        if len(hub.requests) > hub.limit:
+            return self.reply(429, headers={"RateLimit": '"resolvers";r=0;t=300'})
         if hub.status or not route:
             return self.reply(hub.status or 404)
         area, repo, verb, path = route.groups()

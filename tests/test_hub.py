@@ -1,10 +1,13 @@
+import math
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
 import threading
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -52,6 +55,10 @@ def original(name, repos):
     return clouds(name, repos[CACHE if name == "lvis" else PRC])
 
 
+def opening(name, root):
+    return f"import refine3d.harness.data.datasets as d; d.open_dataset({name!r}, {str(root)!r}, 64).split('test')"
+
+
 def fetched(hub):
     return sorted(Path(path).name for path in hub.downloaded)
 
@@ -81,13 +88,63 @@ def test_a_test_fetches_no_training_files_and_only_once(hub, repos, root, capsys
     assert torch.equal(clouds(name, root), first) and not hub.requests
 
 
-def test_training_fetches_the_rest_and_lists_no_other_data_set(hub, root):
-    clouds("mn11", root)
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_training_fetches_what_it_reads_and_lists_no_other_data_set(hub, repos, root, tmp_path, wrapped):
+    folder = "new-3ddg-benchmarks/xset/sim2real/modelnet_11"
+    hub.repos[PRC] = tmp_path / "repo"
+    shutil.copytree(repos[PRC] / folder, hub.repos[PRC] / folder / ("inner" if wrapped else ""))
+    whole, split = (open_dataset("mn11", place, 64).split("train") for place in (repos[PRC], root))
+    assert split.ids == whole.ids and torch.equal(split.labels, whole.labels) and len(split) == 22
     assert not any("/train/" in path for path in hub.downloaded)
-    split = open_dataset("mn11", root, 64).split("train")
-    assert split.read(range(len(split))).shape == (22, 64, 6)
-    assert len(set(hub.downloaded)) == len(hub.downloaded) == 45
-    assert set(hub.listed) == {f"{PRC}/new-3ddg-benchmarks/xset/sim2real/modelnet_11"}
+
+    hub.downloaded.clear()
+    assert torch.equal(split.read([20, 3, 3]), whole.read([20, 3, 3]))
+    assert sorted("/".join(path.split("/")[-3:]) for path in hub.downloaded) == [split.ids[3], split.ids[20]]
+    assert torch.equal(split.read(range(22)), whole.read(range(22))) and len(hub.downloaded) == 22
+    assert set(hub.listed) == {f"{PRC}/{folder}"}
+
+
+def test_shots_that_were_read_need_no_network_and_others_say_what_to_do(hub, root, tmp_path):
+    def read(*indices):
+        return open_dataset("mn11", root, 64).split("train").read(indices)
+
+    first = read(0, 5)
+    for file in (tmp_path / "cache").glob("hub/**/bed/train/*.npy"):
+        file.write_bytes(b"cut short")
+    assert torch.equal(read(0, 5), first)
+    hub.requests.clear()
+    hub.status = 403
+    assert torch.equal(read(0, 5), first) and not hub.requests
+    with pytest.raises(UserError, match=r"put the folder .*modelnet_11 of .* under --data-root"):
+        read(6)
+
+
+def test_runs_side_by_side_ask_for_each_file_once(hub, root):
+    """The lock is a file's, so it treats threads as it does processes."""
+    together = threading.Barrier(4)
+
+    def read(_):
+        together.wait()
+        return open_dataset("mn11", root, 64).split("train").read(range(22))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(len(each) == 22 for each in pool.map(read, range(4)))
+    asked = [request for request in hub.requests if "/resolve/" in request or "/tree/" in request]
+    assert len(set(asked)) == len(asked) > 44
+
+
+def test_ctrl_c_does_not_wait_out_a_rate_limit(hub, root):
+    hub.limit = 12
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n" + opening("mn11", root)
+    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            assert any("Rate limited" in line for line in child.stderr)
+            child.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in child.communicate(timeout=30)[1]
+        finally:
+            child.kill()
+    hub.limit = math.inf
+    assert len(clouds("mn11", root))
 
 
 def test_files_already_in_the_cache_are_not_fetched(hub, repos, root, tmp_path):
@@ -101,7 +158,7 @@ def test_files_already_in_the_cache_are_not_fetched(hub, repos, root, tmp_path):
     ("name", "entry", "again"),
     [
         ("sonn_bg", "hub/**/valid.h5", ["valid.h5"]),
-        ("sonn_bg", "hub/**/.receipts/*", []),
+        ("sonn_bg", "hub/**/.listings/*", []),
         ("lvis", "hub/**/*.zip", ["objaverse_lvis.zip"]),
         ("lvis", "unpacked/**/*.npy", []),
         ("lvis", "unpacked/*.json", []),
@@ -208,7 +265,7 @@ def test_a_checkpoint_is_found_from_the_hint_upwards(hub, root, under):
     assert not hub.requests
 
 
-def test_a_killed_download_and_one_beside_it_leave_a_whole_data_set(hub, repos, root):
+def test_a_killed_download_and_one_beside_it_leave_a_whole_data_set_and_nothing_else(hub, repos, root, tmp_path):
     halfway, carry_on = threading.Event(), threading.Event()
 
     def stall(path):
@@ -217,13 +274,12 @@ def test_a_killed_download_and_one_beside_it_leave_a_whole_data_set(hub, repos, 
             carry_on.wait(60)
 
     hub.midway = stall
-    code = f"import refine3d.harness.data.datasets as d; d.open_dataset('sonn_pb', {str(root)!r}, 64).split('test')"
-    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT) as child:
+    with subprocess.Popen([sys.executable, "-c", opening("sonn_pb", root)], cwd=ROOT) as child:
         try:
-            assert halfway.wait(120)
+            assert halfway.wait(120) and list(tmp_path.rglob("*.incomplete"))
             threading.Timer(0.5, child.kill).start()
             assert torch.equal(clouds("sonn_pb", root), original("sonn_pb", repos))
         finally:
             child.kill()
             carry_on.set()
-    assert child.returncode
+    assert child.returncode and not list(tmp_path.rglob("*.incomplete"))

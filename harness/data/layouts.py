@@ -4,12 +4,13 @@ import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
+from .. import hub
 from ..clouds import formats
 from ..errors import UserError
 from ..storage import cache_dir
@@ -39,7 +40,7 @@ def name_file(name: str, otherwise: list[str] | None = None) -> Namer:
 
 
 def folder_names(folder: Path) -> list[str]:
-    return [path.name for path in visible(folder, "*") if path.is_dir()]
+    return [path.name for path in visible(folder) if path.is_dir()]
 
 
 def lvis_names(folder: Path) -> list[str]:
@@ -107,9 +108,17 @@ def _hdf5(paths: list[Path], classes: list[str]) -> Samples:
 
 
 def npy_folders(folder: Path, split: str, classes: list[str]) -> Samples:
-    """PointDA and Sim-to-Real: `<class>/<split>/*.npy`."""
-    rows = _matching(folder, f"*/{split}/*.npy", classes)
-    return _files(folder, rows, 2048, lambda path: np.load(path)[:, :3])
+    """PointDA and Sim-to-Real: `<class>/<split>/*.npy`. A few shots are of thousands, so files come when read."""
+    pattern, on_hub = f"*/{split}/*.npy", hub.listed(folder)
+    rows = _matching(folder, pattern, classes, [name for name in on_hub if PurePosixPath(name).full_match(pattern)])
+    files = _files(folder, rows, 2048, lambda path: np.load(path)[:, :3])
+
+    def load(indices: Sequence[int], count: int) -> list[np.ndarray]:
+        names = (files.ids[index] for index in indices)
+        hub.fetch_listed(folder, {name: on_hub[name] for name in names if name in on_hub})
+        return files.load(indices, count)
+
+    return replace(files, load=load)
 
 
 def ply_folders(folder: Path, split: str, classes: list[str]) -> Samples:
@@ -148,10 +157,10 @@ def _files(folder: Path, rows: list[tuple[int, str]], stored: int, decode: Calla
     return Samples(np.array([label for label, _ in rows]), names, stored, load)
 
 
-def _matching(folder: Path, pattern: str, classes: list[str]) -> list[tuple[int, str]]:
+def _matching(folder: Path, pattern: str, classes: list[str], on_hub: Sequence[str] = ()) -> list[tuple[int, str]]:
     labels = {name: label for label, name in enumerate(classes)}
-    names = [path.relative_to(folder).as_posix() for path in visible(folder, pattern)]
-    found = [(name.partition("/")[0], name) for name in names]
+    names = on_hub or [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
+    found = [(name.partition("/")[0], name) for name in sorted(names) if not HIDDEN.search(name)]
     if strangers := sorted({top for top, _ in found} - set(classes)):
         raise UserError(f"{folder}/{strangers[0]} is not one of this benchmark's classes: {', '.join(classes)}.")
     if not found:
@@ -159,10 +168,9 @@ def _matching(folder: Path, pattern: str, classes: list[str]) -> list[tuple[int,
     return [(labels[top], name) for top, name in found]
 
 
-def visible(folder: Path, pattern: str) -> list[Path]:
-    """The matches in order, without hidden files and what macOS adds to an archive."""
-    found = {path.relative_to(folder).as_posix(): path for path in folder.glob(pattern)}
-    return [found[name] for name in sorted(found) if not HIDDEN.search(name)]
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries in order, without hidden files and what macOS adds to an archive."""
+    return [folder / name for name in sorted(path.name for path in folder.glob("*")) if not HIDDEN.search(name)]
 
 
 def _lvis_rows(folder: Path) -> list[tuple[int, str, str]]:

@@ -1,6 +1,7 @@
 """Finds a benchmark's folder: under the data root if it is there, or else on the hub. Archives are unpacked."""
 
 import errno
+import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,10 @@ from filelock import FileLock
 
 from .. import hub
 from ..errors import UserError
-from ..storage import cache_dir, digest
+from ..storage import cache_dir, digest, write_text
 from ..terminal import say
 from .benchmarks import POINT_PRC, REPO_FOLDERS, Benchmark, Release
-from .layouts import reading, visible
+from .layouts import npy_folders, reading, visible
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Source:
     local: Path | None  # the release's folder under the data root
 
     def folder(self, split: str) -> Path:
-        """The release's folder, with that split's files in it."""
+        """The release's folder, with that split's files in it, but for those that its reader will fetch."""
         if self.local:
             return self.local
         release, place = self.release, self.root / self.release.folder
@@ -30,7 +31,7 @@ class Source:
             raise UserError(f"{place} is missing or empty. Put the data there, or give another --data-root.")
         path = REPO_FOLDERS.get(release.repo, "") + release.folder
         remedy = f"Put the folder {path} of {hub.page(release.repo)} at {place}"
-        skip = release.train_files if split == "test" else ""
+        skip = release.train_files if split == "test" or release.read is npy_folders else ""
         if found := _find(hub.fetch_folder(release.repo, path, remedy, release.files, skip), path):
             return found
         raise UserError(f"{release.repo} has no {path}. {remedy}.")
@@ -49,7 +50,7 @@ def locate(benchmark: Benchmark, root: Path) -> Source:
 def _find(folder: Path, path: str, unwrap: bool = False) -> Path | None:
     """Follow a path, taking an archive for the folder of its name, and looking through a lone wrapper."""
     name, _, rest = path.partition("/")
-    entries = [entry for entry in visible(folder, "*") if entry.suffix != ".md"]
+    entries = [entry for entry in visible(folder) if entry.suffix != ".md"]
     inner = {hub.ARCHIVE.sub("", entry.name): entry for entry in entries if hub.ARCHIVE.search(entry.name)}
     inner |= {entry.name: entry for entry in entries if entry.is_dir()}
     if name in inner:
@@ -66,11 +67,11 @@ def _opened(path: Path) -> Path:
     with reading(path):
         target = cache_dir() / "unpacked" / digest(str(path.resolve()), path.stat().st_size, path.stat().st_mtime)
         receipt = target.with_suffix(".json")
-        target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_suffix(".lock")):
-            if not hub.is_intact(target, receipt):
+            if not hub.is_intact(target, hub.read_sizes(receipt)):
                 _unpack(path, target)
-                hub.write_receipt(target, receipt, filter(Path.is_file, target.rglob("*")))
+                files = filter(Path.is_file, target.rglob("*"))
+                write_text(receipt, json.dumps({str(file.relative_to(target)): file.stat().st_size for file in files}))
     return target
 
 
@@ -79,10 +80,7 @@ def _unpack(archive: Path, target: Path) -> None:
     say(f"Unpacking {archive} to {target}")
     shutil.rmtree(target, ignore_errors=True)
     try:
-        if archive.suffix == ".zip":
-            shutil.unpack_archive(archive, target)
-        else:
-            shutil.unpack_archive(archive, target, filter="data")
+        shutil.unpack_archive(archive, target)
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
