@@ -120,4 +120,4 @@ def augment_triton(clouds: Tensor, streams: Tensor, views: Tensor, seed: int, sc
     batch, points, channels = clouds.shape
     grid = (batch * math.ceil(points / TILE),)
     with torch.cuda.device_of(clouds):
-        augment_kernel[grid](clouds, streams, views, seed, scale, jitter, points, channels, TILE, num_warps=4)
+        augment_kernel[grid](clouds, streams, views, seed, scale, jitter, points, channels, TILE, enable_fp_fusion=True)

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,7 +33,7 @@ def use_triton(device: torch.device) -> bool:
     out = torch.empty(1, dtype=torch.int32, device=device)
     try:
         with torch.cuda.device_of(out):
-            probe_kernel[(1,)](out)
+            probe_kernel[(1,)](out, enable_fp_fusion=False)
     except Exception as error:  # A missing compiler, Python.h or libcuda each raise a different type.
         warnings.warn(f"Triton cannot launch kernels, so slower PyTorch code runs instead: {error}", stacklevel=2)
         return False
@@ -58,19 +55,6 @@ def slices(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-@contextmanager
-def numpy_settings() -> Iterator[None]:
-    """Lets distances overflow in silence, as PyTorch does, and keeps NumPy from copying short rows to a buffer."""
-    with np.errstate(all="ignore"):  # On leaving, this restores the buffer's size too.
-        np.setbufsize(256)
-        yield
-
-
 def numpy_on_cpu(tensor: Tensor) -> Any:
     """A NumPy view of a CPU tensor, or else the tensor. NumPy's argmax and sort use SIMD, and PyTorch's do not."""
     return tensor.numpy() if tensor.is_cpu else tensor
-
-
-def is_traced() -> bool:
-    """Whether a graph is being recorded. It must hold only operators that PyTorch knows, and serve any batch."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()

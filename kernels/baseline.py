@@ -21,18 +21,14 @@ def farthest_points(xyz: Tensor, count: int) -> Tensor:
     return chosen
 
 
-def nearest(xyz: Tensor, centers: Tensor, size: int) -> Tensor:
-    distance = -2 * centers @ xyz.mT
-    distance += (centers**2).sum(-1)[:, :, None]
-    distance += (xyz**2).sum(-1)[:, None, :]
-    return distance.topk(size, largest=False, sorted=False).indices
-
-
 def group(clouds: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
     with torch.autocast(clouds.device.type, enabled=False):
         xyz = clouds[..., :3]
         centers = take(xyz, farthest_points(xyz, count))
-        patches = take(clouds, nearest(xyz, centers, size))
+        distance = -2 * centers @ xyz.mT
+        distance += (centers**2).sum(-1)[:, :, None]
+        distance += (xyz**2).sum(-1)[:, None, :]
+        patches = take(clouds, distance.topk(size, largest=False, sorted=False).indices)
         patches[..., :3] -= centers[:, :, None]
     return patches, centers
 

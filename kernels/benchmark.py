@@ -1,8 +1,8 @@
 """Times grouping and augmentation against plain PyTorch, and against the fastest peers that are installed."""
 
 import argparse
-import importlib.util
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +14,7 @@ from . import baseline
 from .augment import augment
 from .fps import farthest_points
 from .knn import group
-from .timing import Measurement, compare, machine, matmul_rate
-
-Contenders = dict[str, Callable[[], object]]
+from .timing import Contenders, compare, machine
 
 
 class Shape(NamedTuple):
@@ -26,18 +24,14 @@ class Shape(NamedTuple):
     size: int = 32
 
 
-FULL_MODEL = [Shape(batch, points) for points in (1024, 2048, 8192, 10_000) for batch in (1, 5, 512)]
-SMALL_MODEL = [Shape(64, 1024, 32, 32), Shape(512, 1024, 32, 32)]
-UNTUNED = [Shape(3, 777, 100, 20), Shape(37, 3001, 256, 32), Shape(2, 50_000)]
-QUICK = [Shape(2, 256, 16, 8)]
+SIZES = [Shape(batch, points) for points in (1024, 2048, 8192, 10_000) for batch in (1, 5, 512)]
+SIZES += [Shape(64, 1024, 32), Shape(3, 777, 100, 20), Shape(37, 3001, 256)]  # a small model's, and two odd ones
 
 
 def parse_shape(text: str) -> Shape:
     parts = text.split("x")
     if not (2 <= len(parts) <= 4 and all(part.isdecimal() and int(part) for part in parts)):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not BATCHxPOINTS[xGROUPS[xSIZE]], such as 5x1024 or 5x1024x64x16"
-        )
+        raise argparse.ArgumentTypeError(f"{text!r} is not BATCHxPOINTS[xGROUPS[xSIZE]], such as 5x1024x64")
     shape = Shape(*map(int, parts))
     if shape.size > shape.points:
         raise argparse.ArgumentTypeError(f"{text!r} has fewer points than a group of {shape.size}")
@@ -49,19 +43,15 @@ def grouping(clouds: Tensor, shape: Shape) -> Contenders:
     # The baseline takes the batch in as few pieces as its distance matrix allows.
     room = torch.cuda.mem_get_info(clouds.device)[0] // 2 if clouds.is_cuda else 2**30
     pieces = clouds.split(max(1, room // (4 * shape.groups * shape.points)))
-    contenders: Contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "ours": lambda: group(clouds, baseline.take(clouds, farthest_points(clouds, shape.groups)), shape.size),
         "baseline": lambda: [baseline.group(piece, shape.groups, shape.size) for piece in pieces],
     }
-    if clouds.is_cuda and installed("torch_fps"):
+    if clouds.is_cuda and find_spec("torch_fps"):
         contenders["torch-fps"] = torch_fps_grouping(clouds, shape)
-    if clouds.is_cpu and installed("fpsample", "scipy"):
+    if clouds.is_cpu and find_spec("fpsample") and find_spec("scipy"):
         contenders["fpsample"] = fpsample_grouping(clouds, shape)
     return contenders
-
-
-def installed(*names: str) -> bool:
-    return all(importlib.util.find_spec(name) for name in names)
 
 
 def fpsample_grouping(clouds: Tensor, shape: Shape) -> Callable[[], Tensor]:
@@ -96,52 +86,34 @@ def torch_fps_grouping(clouds: Tensor, shape: Shape) -> Callable[[], Tensor]:
     return patches
 
 
-def augmentation(clouds: Tensor) -> Contenders:
-    streams = torch.arange(len(clouds), device=clouds.device)
+def augmentation(clouds: Tensor, shape: Shape) -> Contenders:
+    streams = torch.arange(shape.batch, device=clouds.device)
     return {"ours": lambda: augment(clouds, streams, seed=0), "baseline": lambda: baseline.augment(clouds)}
 
 
-def columns(results: dict[str, Measurement]) -> dict[str, str]:
-    cells = {}
-    for name, (seconds, peak) in results.items():
-        cells[f"{name}, ms"], cells[f"{name}, MB"] = f"{seconds * 1e3:,.2f}", f"{peak / 1e6:,.1f}"
-        if name != "ours":
-            cells[f"speed-up over {name}"] = f"{seconds / results['ours'].seconds:.2f}x"
-    return cells
-
-
-def print_row(cells: dict[str, str], header: bool) -> None:
+def print_row(labels: dict[str, object], times: dict[str, float], header: bool) -> None:
+    cells = labels | {"ours, ms": f"{times['ours'] * 1e3:,.2f}"}
+    cells |= {f"speed-up over {name}": f"{times[name] / times['ours']:.2f}x" for name in times if name != "ours"}
     for row in [cells, ["--:"] * len(cells), cells.values()] if header else [cells.values()]:
-        print(f"| {' | '.join(row)} |", flush=True)
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}.benchmark", description=__doc__)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--sizes", nargs="+", type=parse_shape, metavar="BATCHxPOINTS[xGROUPS[xSIZE]]")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--sizes", nargs="+", type=parse_shape, default=SIZES, metavar="BATCHxPOINTS[xGROUPS[xSIZE]]")
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time spent on a row")
     parser.add_argument("--quick", action="store_true", help="one small size, timed once, to see that it runs")
     args = parser.parse_args(argv)
-    shapes = args.sizes or (QUICK if args.quick else FULL_MODEL + SMALL_MODEL + UNTUNED)
-    seconds = 0 if args.quick else args.seconds
+    shapes, seconds = ([Shape(2, 256, 16, 8)], 0) if args.quick else (args.sizes, args.seconds)
 
-    def sphere(batch: int, points: int) -> Tensor:
-        noise = torch.randn(batch, points, 3, generator=torch.Generator().manual_seed(0))
-        return F.normalize(noise, dim=2).to(args.device)
-
-    rate = matmul_rate(args.device, seconds=seconds)
-    print(f"{machine(args.device)}; fp32 matmul at {rate / 1e9:,.0f} GFLOP/s\n\nGrouping (FPS, kNN and gather)\n")
-    for row, shape in enumerate(shapes):
-        results = compare(grouping(sphere(shape.batch, shape.points), shape), args.device, seconds)
-        # FPS and kNN each need the distance from every centre to every point, at 8 operations apiece.
-        share = 16 * shape.batch * shape.groups * shape.points / results["ours"].seconds / rate
-        labels = {name: f"{value:,}" for name, value in shape._asdict().items()}
-        print_row(labels | columns(results) | {"share of matmul rate": f"{share:.1%}"}, header=row == 0)
-
-    print("\nAugmentation\n")
-    for row, (batch, points) in enumerate(dict.fromkeys(shape[:2] for shape in shapes)):
-        results = compare(augmentation(sphere(batch, points)), args.device, seconds / 2)
-        print_row({"batch": f"{batch:,}", "points": f"{points:,}"} | columns(results), header=row == 0)
+    print(machine(args.device))
+    for task in grouping, augmentation:
+        print(f"\n{task.__name__.title()}\n")
+        for row, shape in enumerate(shapes):
+            noise = torch.randn(shape.batch, shape.points, 3, generator=torch.Generator().manual_seed(0))
+            contenders = task(F.normalize(noise, dim=2).to(args.device), shape)
+            print_row(shape._asdict(), compare(contenders, args.device, seconds), header=row == 0)
 
 
 if __name__ == "__main__":

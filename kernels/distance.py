@@ -29,11 +29,8 @@ def to_planes(clouds: Tensor) -> Tensor:
 
 def squared_distances[Array: (np.ndarray, Tensor)](points: Array, centers: Array) -> Array:
     """(3, ...) and (3, ...) -> (...), broadcast."""
-    if isinstance(points, Tensor):  # An unreduced MSE subtracts and squares in a single pass.
-        squares = torch.ops.aten.mse_loss.default(*torch.broadcast_tensors(points, centers), 0)
-    else:
-        squares = points - centers
-        squares *= squares
+    squares = points - centers
+    squares *= squares
     total = squares[0]
     total += squares[1]
     total += squares[2]

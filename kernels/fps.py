@@ -11,10 +11,12 @@ import math
 import torch
 from torch import Tensor
 
-from .backend import check_clouds, jit, numpy_on_cpu, numpy_settings, rows_per_chunk, tl, use_triton
+from .backend import check_clouds, jit, numpy_on_cpu, rows_per_chunk, tl, use_triton
 from .distance import EXACT, distance_bits, load_points, squared_distances, to_planes
 from .fps_cpu import fps_numpy
 from .operators import operator
+
+TILE, MOST_TILES = 2048, 6  # A seventh tile would not fit the kernel's registers, so larger clouds go to PyTorch.
 
 
 def farthest_points(xyz: Tensor, count: int) -> Tensor:
@@ -36,11 +38,10 @@ def empty_picks(xyz: Tensor, count: int) -> Tensor:
 def fps_operator(picks: Tensor, xyz: Tensor, count: int) -> None:
     planes, (batch, points, _) = to_planes(xyz), xyz.shape
     many_small_clouds = batch >= 8 and points <= 2048  # They share the cost of each call by stepping together.
-    if use_triton(xyz.device):
+    if points <= MOST_TILES * TILE and use_triton(xyz.device):
         fps_triton(planes, picks)
     elif xyz.is_cpu and not many_small_clouds:
-        with numpy_settings():
-            picks.numpy()[:] = [fps_numpy(cloud, count) for cloud in planes.numpy()]
+        picks.numpy()[:] = [fps_numpy(cloud, count) for cloud in planes.numpy()]
     else:
         fps_torch(planes, picks)
 
@@ -54,11 +55,11 @@ def fps_torch(planes: Tensor, picks: Tensor) -> None:
         gaps = torch.full_like(xyz[0], torch.inf)
         pick, center = torch.zeros_like(out[:, 0]), torch.empty_like(xyz[..., :1])
         # A step is so short that making its views would be a good part of it, so they are made once.
-        pick_per_axis, center_per_point = pick[:, None].expand_as(center), center.expand_as(xyz)
+        pick_per_axis = pick[:, None].expand_as(center)
         gaps_view, pick_view, out_view = map(numpy_on_cpu, (gaps, pick, out))
         for step in range(1, out.shape[1]):
             torch.gather(xyz, 2, pick_per_axis, out=center)
-            gaps.clamp_max_(squared_distances(xyz, center_per_point))
+            gaps.clamp_max_(squared_distances(xyz, center))
             out_view[:, step] = pick_view[:] = gaps_view.argmax(1)
 
 
@@ -69,21 +70,9 @@ def fps_torch(planes: Tensor, picks: Tensor) -> None:
 
 
 @jit
-def first_gaps(index: tl.tensor, points: tl.tensor) -> tl.tensor:
-    """Gaps are kept as their bits. A point starts with the largest int32 and padding with the smallest."""
-    return tl.where(index < points, 0x7FFFFFFF, -0x80000000)
-
-
-@jit
 def widest(gaps: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The index of the widest gap. With the inverted index packed below the gap, one max also settles ties."""
     return ~tl.max((gaps.to(tl.int64) << 32) | (~index).to(tl.uint32).to(tl.int64)).to(tl.int32)
-
-
-@jit
-def keep_wider(best: tl.tuple, gaps: tl.tensor, index: tl.tensor) -> tl.tuple:
-    """Folds a tile into each lane's best (gap, index). Tiles come in order, so the earlier one keeps a tie."""
-    return tl.maximum(gaps, best[0]), tl.where(gaps > best[0], index, best[1])
 
 
 @jit(do_not_specialize=["points", "count"])
@@ -99,61 +88,28 @@ def fps_kernel(
     gaps: tl.tuple = ()
     for t in tl.static_range(TILES):
         xyz += (load_points(planes, points, t * TILE + lanes),)
-        gaps += (first_gaps(t * TILE + lanes, points),)
+        # Gaps are kept as their bits. A point starts with the largest int32 and padding with the smallest.
+        gaps += (tl.where(t * TILE + lanes < points, 0x7FFFFFFF, -0x80000000),)
 
     pick, step = 0, 1
     while step < count:
         center = load_points(planes, points, pick)
         lowered: tl.tuple = (tl.minimum(gaps[0], distance_bits(xyz[0], center)),)
-        best = (lowered[0], lanes)
+        # Each lane's widest gap, and where its tile starts. Tiles come in order, so the earlier one keeps a tie.
+        best, start = lowered[0], tl.zeros_like(lanes)
         for t in tl.static_range(1, TILES):
             lowered += (tl.minimum(gaps[t], distance_bits(xyz[t], center)),)
-            best = keep_wider(best, lowered[t], t * TILE + lanes)
+            best, start = tl.maximum(lowered[t], best), tl.where(lowered[t] > best, t * TILE, start)
         gaps = lowered
-        pick = widest(best[0], best[1])
+        pick = widest(best, start + lanes)
         tl.store(picks + cloud * count + step, pick)
         step += 1
-
-
-@jit(do_not_specialize=["points", "count"])
-def fps_sweep_kernel(
-    planes: tl.tensor, picks: tl.tensor, scratch: tl.tensor, points: tl.int32, count: tl.int32, TILE: tl.constexpr
-) -> None:
-    """For a cloud too large for the registers: the gaps live in `scratch`, and each step sweeps over the tiles."""
-    cloud = tl.program_id(0).to(tl.int64)
-    planes += cloud * 3 * points
-    scratch += cloud * points
-    lanes = tl.arange(0, TILE)
-
-    pick, step = 0, 1
-    while step < count:
-        center = load_points(planes, points, pick)
-        best = (first_gaps(lanes, 0), lanes)
-        start = 0
-        while start < points:
-            index = start + lanes
-            gaps = tl.load(scratch + index, (index < points) & (step > 1), first_gaps(index, points))
-            gaps = tl.minimum(gaps, distance_bits(load_points(planes, points, index), center))
-            tl.store(scratch + index, gaps, index < points)
-            best = keep_wider(best, gaps, index)
-            start += TILE
-        pick = widest(best[0], best[1])
-        tl.store(picks + cloud * count + step, pick)
-        step += 1
-
-
-TILE = 2048
-MOST_TILES = 6  # A seventh spills out of the registers.
 
 
 def fps_triton(planes: Tensor, picks: Tensor) -> None:
     """Fills picks (B, count), which start as zeros, from planes (B, 3, N)."""
     (batch, count), points = picks.shape, planes.shape[2]
     tiles = math.ceil(points / TILE)
+    tile, warps = (max(128, 1 << (points - 1).bit_length()), 4) if tiles == 1 else (TILE, 16)
     with torch.cuda.device_of(planes):
-        if tiles <= MOST_TILES:
-            tile, warps = (max(128, 1 << (points - 1).bit_length()), 4) if tiles == 1 else (TILE, 16)
-            fps_kernel[(batch,)](planes, picks, points, count, tile, tiles, num_warps=warps, **EXACT)
-        else:
-            scratch = planes.new_empty(batch, points, dtype=torch.int32)
-            fps_sweep_kernel[(batch,)](planes, picks, scratch, points, count, 2 * TILE, num_warps=16, **EXACT)
+        fps_kernel[(batch,)](planes, picks, points, count, tile, tiles, num_warps=warps, **EXACT)

@@ -13,6 +13,7 @@ OPENING = 32  # So many picks are made one by one. Until then each pick changes 
 SHORTLIST = 80  # So many of the widest gaps compete for the next picks.
 
 
+@np.errstate(all="ignore")  # Distances overflow in silence, as they do in PyTorch.
 def fps_numpy(planes: np.ndarray, count: int) -> list[int]:
     """(3, N) -> `count` indices."""
     picks, gaps = [], np.full_like(planes[0], np.inf)

@@ -7,9 +7,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from .backend import check_clouds, jit, numpy_settings, rows_per_chunk, slices, tl, use_triton
+from .backend import check_clouds, jit, rows_per_chunk, slices, tl, use_triton
 from .distance import EXACT, INDEX, distance_bits, load_points, pack, squared_distances, to_planes
-from .knn_cpu import FEW_PAIRS, group_numpy, knn_numpy, smallest
+from .knn_cpu import FEW_PAIRS, knn_numpy, smallest
 from .operators import operator
 
 WARP = 32  # The kernel keeps one neighbour in each lane of a warp, so larger groups go to PyTorch.
@@ -45,13 +45,13 @@ def empty_patches(clouds: Tensor, centers: Tensor, size: int) -> Tensor:
 
 @operator("nearest", "(Tensor xyz, Tensor centers, SymInt size)", empty_index)
 def nearest_operator(index: Tensor, xyz: Tensor, centers: Tensor, size: int) -> None:
-    planes = to_planes(xyz)
+    planes, (batch, points, _) = to_planes(xyz), xyz.shape
+    many_small_clouds = batch >= 3 and points * centers.shape[1] <= 3 * FEW_PAIRS // 2  # They share calls and threads.
     if size <= WARP and use_triton(xyz.device):
         knn_triton(planes, centers.float().contiguous(), index)
-    elif one_at_a_time(xyz, centers):
-        with numpy_settings():
-            for cloud, queries, out in zip(planes.numpy(), to_planes(centers).numpy(), index.numpy(), strict=True):
-                out[:] = knn_numpy(cloud, queries, size)
+    elif xyz.is_cpu and not many_small_clouds:
+        for cloud, queries, out in zip(planes.numpy(), to_planes(centers).numpy(), index.numpy(), strict=True):
+            out[:] = knn_numpy(cloud, queries, size)
     else:
         knn_torch(planes, to_planes(centers), index)
 
@@ -61,21 +61,12 @@ def group_operator(patches: Tensor, clouds: Tensor, centers: Tensor, size: int) 
     clouds, centers = clouds.float().contiguous(), centers.float().contiguous()
     if size <= WARP and use_triton(clouds.device):
         knn_triton(to_planes(clouds), centers, patches, clouds)
-    elif one_at_a_time(clouds, centers):
-        with numpy_settings():
-            for cloud, queries, out in zip(clouds.numpy(), centers.numpy(), patches.numpy(), strict=True):
-                group_numpy(cloud, queries, out)
     else:
         starts = clouds.shape[1] * torch.arange(len(clouds), device=clouds.device)[:, None, None]
         rows = (nearest_operator(clouds, centers, size) + starts).flatten()
         torch.index_select(clouds.flatten(0, 1), 0, rows, out=patches.flatten(0, 2))
         for axis in range(3):  # All at once, a CPU would loop over rows of three.
             patches[..., axis] -= centers[:, :, axis, None]
-
-
-def one_at_a_time(clouds: Tensor, centers: Tensor) -> bool:
-    """On a CPU, NumPy's shortcuts win unless there are several small clouds to share each call and all the threads."""
-    return clouds.is_cpu and (len(clouds) < 3 or clouds.shape[1] * centers.shape[1] > 3 * FEW_PAIRS // 2)
 
 
 def knn_torch(planes: Tensor, centers: Tensor, out: Tensor) -> None:
@@ -153,7 +144,7 @@ def knn_triton(planes: Tensor, centers: Tensor, out: Tensor, clouds: Tensor | No
     """Fills out with indices (B, G, size) or, given the clouds (B, N, C) to gather from, patches (B, G, size, C)."""
     batch, groups, size = out.shape[:3]
     points, channels = planes.shape[2], 0 if clouds is None else clouds.shape[2]
+    # Without a stated limit, the assembler spills a few registers so as to fit more programs on a multiprocessor.
+    options = {"num_warps": 1, "maxnreg": 128, **EXACT}
     with torch.cuda.device_of(planes):
-        knn_kernel[(batch * groups,)](
-            planes, centers, out, clouds, points, groups, size, channels, num_warps=1, **EXACT
-        )
+        knn_kernel[(batch * groups,)](planes, centers, out, clouds, points, groups, size, channels, **options)

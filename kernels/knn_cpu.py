@@ -15,14 +15,7 @@ FEW_PAIRS = 2**16  # Up to so many pairs of a centre and a point, buckets cost m
 REACH = 8  # A centre first looks at so many points for each one that it needs.
 
 
-def group_numpy(cloud: np.ndarray, centers: np.ndarray, patches: np.ndarray) -> None:
-    """Fills patches (G, size, C) from a cloud (N, C) and centers (G, 3)."""
-    index = knn_numpy(cloud[:, :3].T.copy(), centers.T, patches.shape[1])
-    cloud.take(index, axis=0, out=patches, mode="clip")
-    for axis in range(3):  # All at once, NumPy would loop over rows of three.
-        patches[..., axis] -= centers[:, axis, None]
-
-
+@np.errstate(all="ignore")  # Distances overflow in silence, as they do in PyTorch.
 def knn_numpy(planes: np.ndarray, centers: np.ndarray, size: int) -> np.ndarray:
     """(3, N), (3, G) -> (G, size) indices."""
     points, groups = planes.shape[1], centers.shape[1]

@@ -16,15 +16,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .backend import is_traced
-
 FEW_PRODUCTS = 2**22  # below this, the detour costs more than it saves
-_PACKED = WeakIdKeyDictionary()  # for each weight: its version, a sample of it, and its bf16 copy in oneDNN's layout
+_PACKED = WeakIdKeyDictionary()  # for each weight: its fingerprint, and its bf16 copy in oneDNN's layout
 
 
 @cache
 def has_bf16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def quicker(device: torch.device) -> AbstractContextManager[Any]:
@@ -35,7 +33,7 @@ def quicker(device: torch.device) -> AbstractContextManager[Any]:
 class Routes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_traced():  # a compiler chooses its own routes
+        if torch.compiler.is_compiling():  # a compiler chooses its own routes
             return func(*args, **kwargs)
         if func is F.linear and not kwargs and not torch.is_grad_enabled():
             return linear(*args)
@@ -56,14 +54,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _packed(weight: Tensor) -> Tensor:
-    """An edit through `.data` does not count as a new version, so a sample of the values is compared as well."""
-    version = 0 if weight.is_inference() else weight._version
-    sample = weight.flatten()[:: min(weight.shape) - 1 or 1]  # a slanted line through all the rows
-    known, values, packed = _PACKED.get(weight, (None, None, None))
-    if known != version or not sample.equal(values):
+    """PyTorch does not record an edit through `.data` or NumPy, so every value is read again at every call.
+
+    Their product with a random vector does that in one pass, and needs no second copy to compare with.
+    """
+    fingerprint = weight.float().mv(_random_vector(weight.shape[1]))
+    known, packed = _PACKED.get(weight, (None, None))
+    if known is None or not fingerprint.equal(known):
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), 512)
-        _PACKED[weight] = version, sample.clone(), packed
+        _PACKED[weight] = fingerprint, packed
     return packed
+
+
+@cache
+def _random_vector(length: int) -> Tensor:
+    return torch.empty(length, dtype=torch.float32).uniform_(1, 2, generator=torch.Generator().manual_seed(0))
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Registers a function as a PyTorch operator, which compilers, exporters and tracers record as one opaque step."""
+"""Registers a function as a PyTorch operator, which `torch.compile` and `torch.export` record as one opaque step."""
 
 import functools
 import re

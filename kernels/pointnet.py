@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backend import is_traced, jit, tl, use_triton
+from .backend import jit, tl, use_triton
 
 
 class Folded(NamedTuple):
@@ -53,7 +53,7 @@ def frozen(patches: Tensor, *layers: Any) -> Tensor:
     sizes = patches.shape[1], len(w.first)
     fits = dtype != torch.float32 and all(size in (16, 32, 64, 128) for size in sizes) and sizes[0] <= 32
     with torch.autocast(device.type, enabled=False):
-        if is_traced():
+        if torch.compiler.is_compiling():  # a graph must serve any batch, with operators that PyTorch knows
             return pointnet_torch(patches, w)
         if fits and use_triton(device):
             return pointnet_triton(patches.contiguous(), w)
@@ -93,13 +93,14 @@ def pointnet_kernel(
     M: tl.constexpr,
     H: tl.constexpr,
     P: tl.constexpr,
-    SLICE: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     """P patches a program. Without `shared`, `last` follows the first layer directly."""
+    SLICE: tl.constexpr = 64
     start = tl.program_id(0).to(tl.int64) * P
     point = tl.minimum(start * M + tl.arange(0, P * M), count.to(tl.int64) * M - 1)
     h = tl.load(first_bias + tl.arange(0, H))[None, :].broadcast_to(P * M, H)
-    for c in tl.static_range(C):
+    for c in tl.range(C, loop_unroll_factor=UNROLL):
         h += tl.load(patches + point * C + c)[:, None] * tl.load(first + tl.arange(0, H) * C + c)[None, :]
     h = tl.maximum(h, 0).to(last.dtype.element_ty)
 
@@ -120,12 +121,13 @@ def pointnet_kernel(
 def pointnet_triton(patches: Tensor, w: Folded) -> Tensor:
     (count, size, channels), hidden = patches.shape, len(w.first)
     out, at_once = w.last.new_empty(count, 2 * hidden), 64 // size  # 64 points fill a tensor-core instruction
-    warps = 4 if torch.cuda.get_device_capability(patches.device)[0] == 9 else 8  # others would spill with 4
+    # Any other choice spills registers. Unrolled, the first layer is computed by every warp that needs it.
+    warps, unroll = (4, channels) if torch.cuda.get_device_capability(patches.device)[0] == 9 else (8, 1)
 
     def launch(shared: Tensor | None, on_point: Tensor | None, last: Tensor) -> None:
         tensors, sizes = (patches, w.first, w.first_bias, shared, on_point, last, out), (channels, size, hidden)
         pointnet_kernel[(math.ceil(count / at_once),)](
-            *tensors, count, *sizes, at_once, 64, num_warps=warps, num_stages=2
+            *tensors, count, *sizes, at_once, unroll, num_warps=warps, num_stages=2, enable_fp_fusion=True
         )
 
     with torch.cuda.device_of(patches):

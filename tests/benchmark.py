@@ -9,8 +9,8 @@ import torch
 
 import refine3d
 from refine3d.harness import devices
-from refine3d.kernels.benchmark import columns, parse_shape, print_row
-from refine3d.kernels.timing import compare, machine, matmul_rate
+from refine3d.kernels.benchmark import parse_shape, print_row
+from refine3d.kernels.timing import compare, machine
 from tests import oracle
 from tests.stand_in_model import SMALL, fine_tuned, load_state, shots_of, sphere, ulip_state
 
@@ -73,7 +73,8 @@ def openvino_forward(baseline, clouds, precision):
 
     plain = oracle.Oracle({key: w.detach() for key, w in baseline.model.w.items()}, fused_attention=True)
     inputs = [oracle.group(cloud, plain.groups, plain.group_size) for cloud in clouds.split(1)]
-    graph = openvino.convert_model(Layers(), example_input=inputs[0], input=[each.shape for each in inputs[0]])
+    program = torch.export.export(Layers(), inputs[0])
+    graph = openvino.convert_model(program, input=[each.shape for each in inputs[0]])
     hints = {"INFERENCE_PRECISION_HINT": precision.replace("fp", "f"), "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     compiled = openvino.compile_model(graph, "CPU", hints)
     return lambda: [compiled([each.numpy() for each in pair]) for pair in inputs]
@@ -83,6 +84,13 @@ def operations(encoder):
     """The floating-point operations of our matrix products in the patch encoder, and in one block."""
     hidden, tokens, width = encoder.patches.fc1.out_features, encoder.groups + 1, encoder.patches.out.out_features
     return 2 * encoder.groups * encoder.group_size * 14 * hidden**2, 2 * tokens * (12 * width**2 + 2 * tokens * width)
+
+
+def matmul_rate(device, dtype, seconds):
+    """Floating-point operations a second in a large square matrix product: about the best this machine can do."""
+    side = 8192 if device.type == "cuda" else 1536
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    return 2 * side**3 / compare({"matmul": lambda: matrix @ matrix}, device, seconds)["matmul"]
 
 
 def main(argv=None):
@@ -115,9 +123,8 @@ def main(argv=None):
         return {"ours": ours} | {name: partial(method, each, *arguments) for name, each in baselines.items()}
 
     def row(name, work, contenders, warm_ups=None):
-        results = compare(contenders, device, seconds, warm_ups=warm_ups)
-        share = work / results["ours"].seconds / rate
-        print_row({"what": name} | columns(results) | {"share of matmul rate": f"{share:.0%}"}, header=not rows)
+        times = compare(contenders, device, seconds, warm_ups)
+        print_row({"what": name, "share of matmul rate": f"{work / times['ours'] / rate:.0%}"}, times, header=not rows)
         rows.append(name)
 
     def training(name, objects, views, epochs, views_once=False):
@@ -127,7 +134,7 @@ def main(argv=None):
             against(partial(fine_tuned, model, *inputs, each), Baseline.train, *inputs, each) for each in configs
         )
         if on_gpu and epochs > 1:  # the baselines would take minutes, and their steps are timed above
-            seconds = compare({"ours": whole["ours"]}, device, 0, warm_ups={"ours": one_epoch["ours"]})["ours"].seconds
+            seconds = compare({"ours": whole["ours"]}, device, 0, warm_ups={"ours": one_epoch["ours"]})["ours"]
             print(f"\n{name}, {objects} objects x {views} views: {seconds:.2f} s", flush=True)
             return
         work = objects * views * ((forward - block) * (1 if views_once else epochs) + 3 * block * epochs)

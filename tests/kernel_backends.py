@@ -24,7 +24,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 @contextmanager
 def forcing_triton(wanted):
     with ExitStack() as stack:
-        for name in ("augment", "fps", "knn"):
+        for name in ("augment", "fps", "knn", "pointnet"):
             module = importlib.import_module(f"refine3d.kernels.{name}")
             stack.enter_context(mock.patch.object(module, "use_triton", return_value=wanted))
         yield
@@ -38,7 +38,8 @@ def interpreter():
 def interpret(call):
     os.environ["TRITON_INTERPRET"] = "1"
     function, args = pickle.loads(call)
-    with forcing_triton(True), np.errstate(all="ignore"):
+    as_on_ampere = mock.patch("torch.cuda.get_device_capability", return_value=(8, 0))
+    with forcing_triton(True), as_on_ampere, np.errstate(all="ignore"):
         return function(*args).numpy()
 
 

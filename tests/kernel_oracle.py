@@ -1,6 +1,8 @@
-"""What the kernels must compute, in slow and obvious NumPy, and clouds that make it hard."""
+"""What the kernels must compute, in slow and obvious code, and clouds that make it hard."""
 
 import numpy as np
+import torch
+from torch import nn
 
 
 def distances(xyz, center):
@@ -74,3 +76,23 @@ KINDS = {
 
 def make_clouds(kind, batch, points, channels=3, seed=0):
     return KINDS[kind](np.random.default_rng(seed).normal(size=(batch, points, channels))).astype(np.float32)
+
+
+def pointnet_layers(channels, hidden):
+    """Frozen, in the order that the kernel takes them, with BatchNorms that are far from doing nothing."""
+    torch.manual_seed(0)
+    first = nn.Linear(channels, hidden), nn.BatchNorm1d(hidden), nn.Linear(hidden, 2 * hidden)
+    second = nn.Linear(4 * hidden, 4 * hidden), nn.BatchNorm1d(4 * hidden), nn.Linear(4 * hidden, 2 * hidden)
+    layers = nn.ModuleList([*first, *second]).eval().requires_grad_(False)
+    for norm in first[1], second[1]:
+        norm.weight.normal_(), norm.bias.normal_(), norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+    return layers
+
+
+def pointnet(patches, fc1, bn1, fc2, fc3, bn3, fc4):
+    """A patch at a time, as the layers are written."""
+    pooled = []
+    for patch in torch.from_numpy(patches):
+        f = fc2(bn1(fc1(patch)).relu())
+        pooled.append(fc4(bn3(fc3(torch.cat([f.amax(0).expand_as(f), f], dim=1))).relu()).amax(0))
+    return torch.stack(pooled).numpy()

@@ -5,6 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
+from refine3d.kernels import pointnet
 from refine3d.kernels.augment import augment
 from refine3d.kernels.backend import use_triton
 from refine3d.kernels.fps import farthest_points
@@ -134,6 +135,21 @@ def test_views_have_the_promised_distribution():
     noise = run(augment, torch.zeros(2, 20_000, 3), np.arange(2), 0).transpose(0, 2, 1).reshape(6, -1) / 0.01
     assert_allclose(np.cov(noise), np.eye(6), atol=0.04)
     assert_allclose(np.quantile(noise, [0.0228, 0.1587, 0.5, 0.8413, 0.9772]), [-2, -1, 0, 1, 2], atol=0.03)
+
+
+def frozen_pointnet(patches, layers, dtype):
+    with torch.autocast(patches.device.type, dtype, enabled=dtype is not None):
+        return pointnet.frozen(patches, *(layer.to(patches.device) for layer in layers)).float()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.float16, 3e-3)], ids=["fp32", "fp16"])
+@pytest.mark.parametrize(("size", "channels", "hidden"), [(32, 3, 128), (32, 6, 32), (16, 3, 16), (24, 3, 32)])
+def test_the_folded_pointnet_is_the_plain_one(run, size, channels, hidden, dtype, tolerance):
+    """The kernel takes 16 bits, and the interpreter has no bf16. Five patches leave the last program part empty."""
+    patches, layers = make_clouds("random", 5, size, channels), oracle.pointnet_layers(channels, hidden)
+    exact = oracle.pointnet(patches, *layers)
+    errors = np.linalg.norm(run(frozen_pointnet, patches, layers, dtype) - exact, axis=1)
+    assert (errors < tolerance * np.linalg.norm(exact, axis=1)).all()
 
 
 def under_autocast(function, *args):

@@ -1,4 +1,4 @@
-"""The kernels' benchmark and its measuring tools."""
+"""The kernels' benchmark and its timer."""
 
 import time
 import tracemalloc
@@ -8,7 +8,7 @@ import torch
 
 from refine3d.kernels import benchmark
 from refine3d.kernels.knn import group, nearest
-from refine3d.kernels.timing import compare, peak_memory
+from refine3d.kernels.timing import compare
 
 CPU = torch.device("cpu")
 
@@ -22,19 +22,7 @@ def test_contenders_take_turns_and_the_warm_up_is_not_timed():
 
     results = compare({"a": slow_at_first, "b": lambda: calls.append("b")}, CPU, seconds=0)
     assert calls == ["a", "b", "a", "b"]
-    assert 0.01 <= results["a"].seconds < 0.15
-
-
-def test_peak_memory_counts_new_tensors_while_they_live():
-    existing = torch.zeros(10_000)
-
-    def work():
-        existing.add_(1).view(100, 100)
-        torch.zeros(2500)
-        kept = torch.zeros(1000)[:1]
-        return kept, torch.zeros(2000)
-
-    assert peak_memory(work, CPU) == 4 * 3000
+    assert 0.01 <= results["a"] < 0.15
 
 
 def test_a_cloud_can_be_its_own_centres_in_little_memory():
@@ -64,7 +52,7 @@ def test_the_cpu_peer_does_the_same_work():
 
 
 def test_the_benchmark_prints_a_row_for_each_size(capsys):
-    benchmark.main(["--quick", "--device", "cpu", "--sizes", "1x64x4x8", "3x50x5"])
+    benchmark.main(["--seconds", "0", "--device", "cpu", "--sizes", "1x64x4x8", "3x50x5"])
     out = capsys.readouterr().out
     header, _, *rows = [
         line.strip("| ").split(" | ") for line in out.split("Augmentation")[0].splitlines() if "|" in line

@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 import torch
 
-import refine3d
-from refine3d.kernels import backend, norm, pointnet
+from refine3d.kernels import backend, pointnet
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import MOST_TILES, TILE, farthest_points
 from refine3d.kernels.knn import group, nearest
 from tests.kernel_backends import HAS_TRITON, forcing_triton
+from tests.kernel_oracle import pointnet_layers
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
@@ -35,6 +35,7 @@ def compiled(request, monkeypatch, capsys, tmp_path):
 
     def launcher(kernel, grid):
         def launch(*args, **options):
+            assert "enable_fp_fusion" in options, "Triton's default depends on its version"
             binary = kernel.run(*args, grid=grid, warmup=True, **options)
             results.append((binary.asm["ptx"], capsys.readouterr().out))
 
@@ -44,6 +45,7 @@ def compiled(request, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(triton.JITFunction, "__getitem__", launcher)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_DUMP_PTXAS_LOG", "1")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(request.param, 10))
     with forcing_triton(True):
         yield results
 
@@ -53,21 +55,20 @@ def spills(log):
 
 
 @needs_triton
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_frozen_layers_kernels_compile_for_tensor_cores(compiled, dtype):
-    layers = refine3d.PatchEncoder(3, 32, 64).requires_grad_(False)
-    w = pointnet.fold(layers.fc1, layers.bn1, layers.fc2, layers.fc3, layers.bn3, layers.fc4)
-    w = pointnet.Folded(*w[:2], *(each.to(dtype).contiguous() for each in w[2:]))
-    with mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)):
-        pointnet.pointnet_triton(torch.zeros(5, 32, 3), w)
-    norm.norm_triton(torch.zeros(5, 384), torch.ones(384), torch.ones(384), 1e-5, dtype)
-    assert [(spills(log), "mma" in ptx) for ptx, log in compiled] == [({"0"}, True), ({"0"}, True), ({"0"}, False)]
+@pytest.mark.parametrize(
+    ("channels", "hidden", "dtype"), [(3, 32, torch.float16), (3, 128, torch.bfloat16), (6, 128, torch.bfloat16)]
+)
+def test_pointnet_compiles_for_tensor_cores_without_spills(compiled, channels, hidden, dtype):
+    """ULIP's is 128 wide."""
+    with torch.autocast("cpu", dtype):
+        pointnet.frozen(torch.zeros(5, 32, channels), *pointnet_layers(channels, hidden))
+    assert [(spills(log), "mma" in ptx) for ptx, log in compiled] == [({"0"}, True)] * 2
 
 
 @needs_triton
 def test_fps_compiles_without_spills_or_fused_arithmetic(compiled):
-    sizes = [1, 1024, 2048, 4096, 8192, 10_000, MOST_TILES * TILE, 50_000]
-    for points in sizes:
+    sizes = [1, 1024, 2048, 4096, 8192, 10_000, MOST_TILES * TILE]
+    for points in [*sizes, MOST_TILES * TILE + 1]:  # The last is left to PyTorch.
         farthest_points(torch.zeros(1, points, 3), 512)
     assert [(spills(log), "fma." in ptx) for ptx, log in compiled] == [({"0"}, False)] * len(sizes)
 
@@ -89,7 +90,8 @@ def test_augment_compiles_once_for_all_seeds_and_sizes_without_spills(compiled):
 
 @needs_triton
 def test_the_probe_compiles(compiled):
-    backend.probe_kernel[(1,)](torch.zeros(1, dtype=torch.int32))
+    with mock.patch("torch.empty", return_value=torch.zeros(1, dtype=torch.int32)):
+        assert backend.use_triton.__wrapped__(torch.device("cuda"))
     assert "st.global" in compiled[0][0]
 
 

@@ -31,24 +31,39 @@ def test_linear(mixed, tolerance, mode):
     assert error(ours, x.double() @ weight.double().T + bias) < tolerance
 
 
-@needs_bf16
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda weight: weight[5, 7].add_(100),
-        lambda weight: weight.data.mul_(2),
-        lambda weight: weight.data[17].add_(3),
-        lambda weight: weight.data[:, 40].add_(3),
-        lambda weight: setattr(weight, "data", weight.flip(0)),
-    ],
-)
+@pytest.fixture(params=[pytest.param("oneDNN", marks=needs_bf16), "any CPU"])
+def packings(request, monkeypatch):
+    """Counts the times that a weight is packed. For any CPU, the packed layout is the plain one."""
+    counter = mock.Mock(side_effect=torch.ops.mkldnn._reorder_linear_weight)
+    if request.param == "any CPU":
+        counter.side_effect = lambda weight, rows: weight.clone()
+        monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, weight, *_: x @ weight.T)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", counter)
+    return counter
+
+
+EDITS = {
+    "in place": lambda weight, array: weight[5, 7].add_(100),
+    "one value through data": lambda weight, array: weight.data[5, 7].add_(100),
+    "a hair through data": lambda weight, array: weight.data[5, 7].add_(1e-4),
+    "two values exchanged": lambda weight, array: weight.data[5, 6:8].copy_(weight[5, 6:8].flip(0)),
+    "all through data": lambda weight, array: weight.data.mul_(2),
+    "new data": lambda weight, array: setattr(weight, "data", weight.flip(0)),
+    "through an earlier NumPy view": lambda weight, array: array[5, 7:8].fill(100),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
 @torch.no_grad()
-def test_a_packed_weight_is_kept_until_it_is_edited(edit):
+def test_a_packed_weight_is_kept_until_it_is_edited(packings, edit):
     x, weight = randn(300, 96), torch.nn.Parameter(randn(200, 96))
-    with torch.autocast("cpu"):
-        assert onednn._packed(weight) is onednn._packed(weight)
-        edit(weight)
-        ours = onednn.linear(x, weight)
+    array = weight.detach().numpy()
+    with onednn.Routes(), torch.autocast("cpu"):
+        F.linear(x, weight), F.linear(x, weight)
+        assert packings.call_count == 1
+        EDITS[edit](weight, array)
+        ours = F.linear(x, weight)
+        assert packings.call_count == 2
     assert error(ours, x.double() @ weight.double().T) < 1e-2
 
 

@@ -1,4 +1,4 @@
-"""The kernels as PyTorch operators: under compilers and tracers, on devices that are not here, and copied out."""
+"""The kernels as PyTorch operators: compiled, exported, on devices that are not here, and copied out."""
 
 import shutil
 import subprocess
@@ -59,11 +59,6 @@ def test_an_exported_program_serves_other_sizes(strict, tmp_path):
         torch.export.export(AllFour(), inputs(2, 40), dynamic_shapes=shapes, strict=strict), tmp_path / "program.pt2"
     )
     assert_same(torch.export.load(tmp_path / "program.pt2").module()(*inputs(3, 70)), AllFour()(*inputs(3, 70)))
-
-
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-def test_a_trace_serves_other_sizes():
-    assert_same(torch.jit.trace(AllFour(), inputs(2, 40))(*inputs(3, 70)), AllFour()(*inputs(3, 70)))
 
 
 def test_fake_cuda_tensors_get_shapes_and_errors():
