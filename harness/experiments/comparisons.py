@@ -1,12 +1,11 @@
 """One file of predictions against another, shape by shape."""
 
-import csv
 import math
-import re
 from collections import Counter
 from pathlib import Path
 
 from ..data.prompts import key
+from ..data.table import read_rows
 from ..errors import UserError
 from ..terminal import tell
 
@@ -19,20 +18,10 @@ def compare(first: Path, second: Path, /) -> None:
 
 def outcomes(path: Path, column: str = "prediction") -> dict[str, tuple[str, bool]]:
     """Each sample's label, and whether it was predicted. Without an id column, a sample is its row's number."""
-    import pandas
-
     path = path / "predictions.csv" if path.is_dir() else path
-    try:
-        table = pandas.read_csv(path, sep=None, engine="python", dtype=str, na_filter=False, encoding="utf-8-sig")
-    except (OSError, ValueError, csv.Error) as error:
-        raise UserError(f"Cannot read {path} as a UTF-8 CSV: {error}") from error
-    table = table.rename(columns=lambda name: name.strip().lower())
-    if not {"label", column} <= set(table):
-        raise UserError(f"{path} needs a first line with the columns label and {column}, and best also id.")
-    table = table.fillna("").map(lambda cell: re.sub(r"^'(?='*[=+\-@])", "", cell.strip()))
-    table = table[(table != "").any(axis=1)]
-    ids = list(table["id"] if "id" in table else map(str, range(len(table))))
-    labels, guesses = (list(map(key, table[name])) for name in ("label", column))
+    rows = read_rows(path, ["label", column])
+    ids = [row.get("id", str(number)) for number, row in enumerate(rows)]
+    labels, guesses = ([key(row[name]) for row in rows] for name in ("label", column))
     if len(set(ids)) < len(ids):
         raise UserError(f"{path} has the id {Counter(ids).most_common(1)[0][0]!r} more than once.")
     if not all(labels) or not set(labels) & set(guesses):
