@@ -85,6 +85,14 @@ def test_thin_sparse_and_separate_parts_stay(rng):
     assert [name for name, parts in shapes.items() if strays(np.vstack(parts)).any()] == []
 
 
+@pytest.mark.parametrize("reach", [1.5, 6])
+def test_a_cord_stays_where_strays_go(rng, reach):
+    cord = box(rng, 25, (0.005, 1.8, 0.005), (0, 1.1, 0))
+    lamp = np.vstack([box(rng, 2000, (0.6, 0.4, 0.6)), cord])
+    around = reach * np.array([[1, 0, 0], [0, -1, 0], [0, 0, 1], [-0.7, 0.7, 0], [0, 0.7, -0.7]])
+    assert np.array_equal(strays(np.vstack([lamp, around])), np.arange(2030) >= 2025)
+
+
 @pytest.mark.parametrize(("kept", "removed"), [(31, 0), (32, 2)])
 @pytest.mark.parametrize("fault", [np.zeros((2, 3)), [[50, 0, 0], [0, 90, 0]]], ids=["zeros", "far"])
 def test_enough_distinct_points_for_a_shape_are_left(rng, fault, kept, removed):

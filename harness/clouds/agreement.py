@@ -1,6 +1,6 @@
 """How a set of shapes is treated alike: which way is up in them, and whether they stand on floors."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,65 +8,106 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError
-from ..terminal import progress
-from . import orientation
-from .loading import Cloud, Source, prepare_all
-from .orientation import Handling
+from ..terminal import progress, say
+from .loading import Cloud, Source, prepare_all, suffix_of
+from .orientation import ANY, AXES, CERTAIN, DIRECTIONS, LEVEL, USUAL, Handling, likeliest
+from .sampling import direction
+
+SURE = 4  # the compass favours a wrong axis by such log-odds for about one shape in 50
 
 
 def prepare_every(sources: Sequence[Source], count: int, handling: Handling, signed: bool = False) -> list[Cloud]:
     """All of the clouds, or one error that names all that are bad."""
-    answers = list(progress(prepare_all(sources, count, handling, signed), "reading", total=len(sources), unit="file"))
+    return _checked(sources, _answers(sources, range(len(sources)), count, handling, signed))
+
+
+def prepare_alike(
+    sources: Sequence[Source], teaching: Sequence[int], count: int, given: Handling, labels: Sequence[object] = ()
+) -> tuple[list[Cloud], Handling]:
+    """The signed clouds, and the handling that gives the same of each again.
+
+    Only those at `teaching` have a say, and none if `given` is a run's. `labels` are the classes of all the sources.
+    """
+    if not teaching or given.axes or given.floors is not None:
+        return prepare_every(sources, count, given, signed=True), given
+    first = _answers(sources, range(len(sources)) if given.up else teaching, count, given, signed=True)
+    seen = {place: (suffix_of(sources[place]), each) for place, each in first.items() if isinstance(each, Cloud)}
+    shots = [seen[place] for place in teaching if place in seen]
+    floors = [(labels[place] if len(labels) else None, seen[place][1].floor) for place in teaching if place in seen]
+    tilted = 2 * sum(floor is not None and np.abs(floor).max() < LEVEL for _, floor in floors) > len(floors)
+    agreed = replace(given, floors=(tilted and given.up != "any") or _on_floors(floors))
+    if shots and given.up is None:
+        agreed = replace(agreed, axes=_axes(shots), floor_says="up" if tilted else "tilt")
+    elif given.up and given.up != "any":  # it was said of these files, so it binds no later one that declares its own
+        denied = {suffix for suffix, cloud in seen.values() if cloud.declared not in (None, given.up)}
+        agreed = replace(agreed, up=None, axes={ANY: given.up}, overruled=sorted(denied))
+
+    done = {place: cloud for place, shape in seen.items() if (cloud := _settled(*shape, agreed))}
+    rest = [place for place in range(len(sources)) if place not in done]
+    return _checked(sources, done | _answers(sources, rest, count, agreed, signed=True)), agreed
+
+
+def _answers(
+    sources: Sequence[Source], places: Sequence[int], count: int, handling: Handling, signed: bool
+) -> dict[int, Cloud | UserError]:
+    answers = prepare_all([sources[place] for place in places], count, handling, signed)
+    return dict(zip(places, progress(answers, "reading", total=len(places), unit="file"), strict=True))
+
+
+def _checked(sources: Sequence[Source], answers: dict[int, Cloud | UserError]) -> list[Cloud]:
     problems = [
-        f"\n  {answer}" if isinstance(source, Path) else f"\n  array {place}: {answer}"
-        for place, (source, answer) in enumerate(zip(sources, answers, strict=True))
+        f"\n  {answer}" if isinstance(sources[place], Path) else f"\n  array {place}: {answer}"
+        for place, answer in answers.items()
         if isinstance(answer, UserError)
     ]
     if problems:
         raise UserError(f"Cannot use {len(problems)} of the files. Mend or remove:{''.join(sorted(problems))}")
-    return [answer for answer in answers if isinstance(answer, Cloud)]
+    return [answer for place in range(len(sources)) if isinstance(answer := answers[place], Cloud)]
 
 
-def prepare_alike(
-    sources: Sequence[Source], teaching: Sequence[int], count: int, given: Handling
-) -> tuple[list[Cloud], Handling]:
-    """The signed clouds, and what treats later files as they were treated. Only those at `teaching` have a say."""
-    clouds = prepare_every(sources, count, given, signed=True)
-    suffixes = [source.suffix.lower() if isinstance(source, Path) else "" for source in sources]
-    agreed = _agreed(clouds, suffixes, teaching or range(len(clouds)), given)
-    again = [
-        place
-        for place, cloud in enumerate(clouds)
-        if (cloud.reason == "shape" and cloud.up != agreed.axes[suffixes[place]])
-        or (agreed.floors and not (cloud.floor or given.floors))
-    ]
-    for place, cloud in zip(again, prepare_every([sources[p] for p in again], count, agreed, True), strict=True):
-        clouds[place] = cloud
-    return clouds, _for_later([(suffixes[place], clouds[place]) for place in teaching], agreed)
+def _on_floors(shots: list[tuple[object, np.ndarray | None]]) -> bool:
+    """Whether most stand on one, and it is not what sets some classes apart, as a saucer does."""
+    standing = [label for label, floor in shots if floor is not None]
+    sizes = Counter(label for label, _ in shots)
+    never = sum(size for label, size in sizes.items() if size > 2 and label not in standing)
+    return 2 * len(standing) > len(shots) > 5 * never
 
 
-def _agreed(clouds: list[Cloud], suffixes: list[str], teaching: Sequence[int], given: Handling) -> Handling:
-    votes = defaultdict(list)
-    for place in teaching:
-        cloud, habit = clouds[place], orientation.USUAL.get(suffixes[place])
-        sure = orientation.HINT * (np.array(orientation.AXES) == cloud.up)
-        votes[habit].append(sure if cloud.evidence is None else cloud.evidence)
-    everyone = [vote for group in votes.values() for vote in group]
-    axes = {each: orientation.likeliest(votes.get(orientation.USUAL.get(each), everyone), each) for each in {*suffixes}}
-    floors = given.floors or 2 * sum(clouds[place].floor for place in teaching) > len(teaching)
-    return replace(given, axes=given.axes if orientation.ANY in given.axes else {**axes, **given.axes}, floors=floors)
+def _axes(shots: list[tuple[str, Cloud]]) -> dict[str, str]:
+    """Formats with the same habit vote together, or else each by itself. Files that still disagree get no axis."""
+    shots = [(suffix, cloud) for suffix, cloud in shots if not cloud.declared] or shots
+    axes = {}
+    for suffix in sorted({suffix for suffix, _ in shots}):
+        kin = [cloud for other, cloud in shots if USUAL.get(other) == USUAL.get(suffix)]
+        axes[suffix] = _vote(kin, suffix) or _vote([cloud for other, cloud in shots if other == suffix], suffix)
+    if len(found := set(axes.values())) == 1 and (axis := found.pop()):
+        return {ANY: axis}
+    ways = ", ".join(f"{axis or 'guessed one by one'} in {suffix or 'arrays'}" for suffix, axis in axes.items())
+    say(f"The shots disagree on the up axis, so it is {ways}. Give --up if they share one, or --up any.")
+    return {suffix: axis for suffix, axis in axes.items() if axis}
 
 
-def _for_later(shots: list[tuple[str, Cloud]], agreed: Handling) -> Handling:
-    if agreed.up or not shots:
-        return replace(agreed, axes={})
-    free = [(suffix, cloud) for suffix, cloud in shots if cloud.reason != "floor"]
-    axes = Counter(cloud.up for _, cloud in free or shots)
-    if len(axes) > 1 and free:
-        return replace(agreed, axes={suffix: cloud.up for suffix, cloud in free})
-    up = axes.most_common(1)[0][0]
-    stated = all(cloud.reason == "stated" for _, cloud in shots)
-    return replace(agreed, up=up if stated else None, axes={} if stated else {orientation.ANY: up})
+def _vote(clouds: list[Cloud], suffix: str) -> str | None:
+    """The likeliest of the axes that they chose, unless more are sure of another than the compass's slips explain."""
+    votes = np.stack([_ballot(cloud) for cloud in clouds])
+    chosen = [AXES.index(cloud.up) for cloud in clouds]
+    axis, _ = likeliest(np.where(np.isin(range(len(AXES)), chosen), votes.sum(axis=0), -np.inf), suffix)
+    against = votes[range(len(clouds)), chosen] - votes[:, AXES.index(axis)] > SURE
+    return axis if against.sum() <= 1 + len(clouds) / 16 else None
+
+
+def _ballot(cloud: Cloud) -> np.ndarray:
+    if cloud.evidence is not None:
+        return cloud.evidence
+    return CERTAIN * (DIRECTIONS @ (direction(cloud.up) if cloud.floor is None else cloud.floor)).clip(0)
+
+
+def _settled(suffix: str, cloud: Cloud, agreed: Handling) -> Cloud | None:
+    """What `agreed` makes of the same file, where that is known without reading it again."""
+    up, reason = agreed.axis_of(suffix, cloud.declared)
+    if agreed.floors != (cloud.floor is not None) or up not in (None, cloud.up):
+        return None
+    return replace(cloud, unsure=False, reason=reason, evidence=None) if up and not agreed.floors else cloud
 
 
 def summary(clouds: Sequence[Cloud]) -> str:

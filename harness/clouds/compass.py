@@ -16,16 +16,16 @@ def describe(xyz: np.ndarray) -> np.ndarray:
     """(N, 3) -> one vector: a coarse grid over the bounding box, and then for each axis a row of finer facts."""
     low, high = xyz.min(0), xyz.max(0)
     extent = np.maximum(high - low, 0.1 * (high - low).max())
-    place = ((xyz - (low + high) / 2) / extent + 0.5).astype(np.float32).T
+    place = ((xyz - (low + high) / 2) / extent + 0.5).T.astype(np.float32, order="C")
 
     def shares(count: int) -> np.ndarray:
-        """Each point's share in each of the levels along each axis: (3, N, count)."""
-        return (1 - np.abs(place[..., None] * (count - 1) - np.arange(count, dtype=np.float32))).clip(0)
+        """Each point's share in each of the levels along each axis: (3, count, N)."""
+        return np.maximum(1 - np.abs(place[:, None] * (count - 1) - np.arange(count, dtype=np.float32)[:, None]), 0)
 
     x, y, z = shares(CELLS)
-    counts = (x[:, :, None] * y[:, None]).reshape(len(xyz), -1).T @ z
+    counts = (x[:, None] * y).reshape(-1, len(xyz)) @ z.T
     grid = np.sqrt(counts * CELLS**3 / len(xyz)).reshape(CELLS, CELLS, CELLS) - 0.6
-    profiles = np.sqrt(shares(LEVELS).mean(1) * LEVELS) - 1  # a shelf or a seat is a peak
+    profiles = np.sqrt(shares(LEVELS).mean(2) * LEVELS) - 1  # a shelf or a seat is a peak
     # Most things mirror from left to right, and few from top to bottom.
     lopsided = [np.log(np.mean((grid - np.flip(grid, axis)) ** 2) + 0.01) + 2 for axis in range(3)]
     rows = np.column_stack([profiles, 3 * extent / extent.max(), lopsided])

@@ -14,8 +14,8 @@ from . import formats, orientation, twins, worker
 from .orientation import Handling
 from .sampling import GREY, ball_around, direction, own_axes, sample, upright
 from .shapes import Shape
-from .strays import spread, strays
-from .support import support
+from .strays import distinct, is_modelled, spread, strays
+from .support import MAX_TILT, support
 
 SCANNED = 10_000  # points of a mesh that the clean-up looks at
 MOST_WORKERS, BYTES_AT_ONCE = 8, 2**25  # of files, which can unpack to many times that
@@ -28,9 +28,10 @@ class Cloud:
     points: np.ndarray  # (count, 6) float32: xyz with y up, in the unit ball, then rgb in 0..1
     up: str  # the file's axis that is up, or nearest to up; "any" where the object has none
     unsure: bool  # whether that is a guess, and a close one
-    reason: str  # what said so: "stated", "floor", "shots" or "shape"
-    floor: bool  # whether it stood on one
+    reason: str  # what said so: "stated", "file", "shots", "habit" or "shape"; or "floor", where one levelled it
+    floor: np.ndarray | None  # the normal of the one that it stood on
     evidence: np.ndarray | None  # for each axis, where the shape said
+    declared: str | None  # the axis that the file names
     source_points: int  # points or vertices in the file
     dropped: int  # those of them that were not finite
     removed: int  # strays and floor; for a mesh, of SCANNED points on it
@@ -46,6 +47,10 @@ def signatures_of(clouds: Iterable[Cloud]) -> np.ndarray:
     return np.stack([np.asarray(cloud.signature) for cloud in clouds])
 
 
+def suffix_of(source: Source) -> str:
+    return source.suffix.lower() if isinstance(source, Path) else ""
+
+
 def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
     """A cloud or a mesh as `count` points: cleaned, with y up, in the unit ball."""
     return prepare(Path(path), count, Handling(up))
@@ -53,8 +58,7 @@ def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
 
 def prepare(source: Source, count: int, handling: Handling, signed: bool = False, apart: bool = False) -> Cloud:
     """A file is dealt with in another process, and an array too if `apart`."""
-    suffix = source.suffix.lower() if isinstance(source, Path) else ""
-    steps = partial(_prepare, suffix=suffix, count=count, handling=handling, signed=signed)
+    steps = partial(_prepare, suffix=suffix_of(source), count=count, handling=handling, signed=signed)
     if isinstance(source, Path):
         return formats.read(source, steps)
     shape = formats.from_array(source)
@@ -73,7 +77,7 @@ def prepare_all(
             return error
 
     sizes = [each.nbytes if isinstance(each, np.ndarray) else _size(each) for each in sources]
-    workers = min(MOST_WORKERS, os.cpu_count() or 1, len(sources) // 16, BYTES_AT_ONCE // max([1, *sizes]))
+    workers = min(MOST_WORKERS, os.process_cpu_count() or 1, len(sources) // 16, BYTES_AT_ONCE // max([1, *sizes]))
     with ThreadPoolExecutor(max(1, workers)) as threads:
         yield from threads.map(attempt, sources)
 
@@ -92,47 +96,48 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
     rows = np.flatnonzero(finite) if shape.faces is None else shape.faces[finite[shape.faces].all(axis=1)]
     xyz = shape.points[rows]
     rgb = np.broadcast_to(np.float32(GREY), xyz.shape) if shape.colors is None else shape.colors[rows]
+    if not np.diff(xyz.reshape(-1, 3), axis=0).any():
+        raise UserError("it has no extent: all its points are in one place")
 
-    learned = handling.axes.get(orientation.ANY)
-    stated = handling.up or (None if learned else shape.up)
-    learned = learned or handling.axes.get(suffix)
-    expected = (stated or learned) if handling.floors else None
-    debris, normal = np.empty((0, 3)), None
-    free = stated == "any"
-    frame = own_axes(xyz) if free else np.eye(3)  # so that the grids turn with the object
-    if not handling.raw:
-        hints = (None, None) if free else (stated, expected)
-        xyz, rgb, debris, normal = _cleaned(xyz @ frame, rgb, max(count, SCANNED), *hints)
-        xyz, debris = xyz @ frame.T, debris @ frame.T
+    up, reason = handling.axis_of(suffix, shape.up)
+    frame = own_axes(xyz) if up == "any" else np.eye(3)  # so that the grids turn with an object that has no up
+    xyz, debris, floor, top = xyz @ frame, np.empty((0, 3)), None, None
+    if not (handling.raw or (xyz.ndim == 3 and is_modelled(xyz))):
+        points, colors = (xyz, rgb) if xyz.ndim == 2 else np.hsplit(sample(xyz, rgb, max(count, SCANNED)), 2)
+        kept, floor, top = _cleaned(points, up, reason, handling)
+        if not kept.all():  # a mesh that loses any becomes a cloud
+            xyz, rgb, debris = points[kept], colors[kept], points[~kept]
 
-    evidence, level = None, np.eye(3)
-    if stated or (handling.raw and not learned):
-        up, reason = stated or orientation.USUAL.get(suffix, "y"), "stated"
-    elif normal is not None:
-        (up, level), reason = orientation.levelling(normal), "floor"
-    elif learned:
-        up, reason = learned, "shots"
+    unsure, evidence = False, None
+    if up == "any":
+        turn = np.eye(3)
+    elif floor is not None and handling.floor_says != "nothing":
+        nearest, turn = orientation.levelling(floor)
+        up, reason = up if up and handling.is_firm(reason) else nearest, "floor"
     else:
-        evidence = orientation.evidence(sample(xyz, rgb, 1024)[:, :3])
-        up, reason = orientation.likeliest([evidence], suffix), "shape"
+        if not up:
+            evidence = orientation.evidence(_glimpse(xyz), top)
+            up, unsure = orientation.likeliest(evidence, suffix)
+            unsure |= top is not None
+        turn = upright(np.eye(3), up)
 
-    turn = level if free else upright(level, up)
-    points = sample(xyz @ frame @ turn, rgb, count)
-    points[:, :3] = points[:, :3] @ frame.T
+    points = sample(xyz @ turn, rgb, count)
     center, radius = ball_around(points[:, :3])
-    points[:, :3] = (points[:, :3] - center) / radius
-    low, high = xyz.reshape(-1, 3).min(0), xyz.reshape(-1, 3).max(0)
+    points[:, :3] = (points[:, :3] - center) / radius @ frame.T
+    corners = xyz.reshape(-1, 3) @ frame.T
+    low, high = corners.min(0), corners.max(0)
     return Cloud(
         points.astype(np.float32),
         up,
-        evidence is not None and orientation.is_unsure(evidence, suffix),
+        unsure,
         reason,
-        normal is not None,
+        None if floor is None else frame @ floor,
         evidence,
+        shape.up,
         source_points=len(finite),
         dropped=int((~finite).sum()),
         removed=len(debris),
-        debris=((spread(debris, 1024) @ turn - center) / radius).astype(np.float32),
+        debris=((spread(debris, 1024) @ turn - center) / radius @ frame.T).astype(np.float32),
         center=(low + high) / 2,
         size=high - low,
         radius=radius.item(),
@@ -141,18 +146,28 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
 
 
 def _cleaned(
-    xyz: np.ndarray, rgb: np.ndarray, count: int, up: str | None, expected: str | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
-    """The object's xyz and rgb, the points that went, and the floor's normal. A mesh that loses any becomes a cloud.
+    points: np.ndarray, up: str | None, reason: str, handling: Handling
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+    """Which points are the object, and the normal of the floor that it stands on or of the top that it hangs from."""
+    kept = ~strays(points)
+    if up and handling.floors is False:
+        return kept, None, None
+    axis = direction(up) if up and up != "any" else None
+    found = support(points[kept], axis if handling.is_firm(reason) else None)
+    if not found and handling.floors and axis is not None:
+        found = support(points[kept], axis, expected=True)
+    if not found:
+        return kept, None, None
 
-    `expected` is the axis near which a floor is likely.
-    """
-    points, colors = (xyz, rgb) if xyz.ndim == 2 else np.hsplit(sample(xyz, rgb, count), 2)
-    kept, normal = ~strays(points), None
-    floor = support(points[kept], direction(up) if up else None)
-    if floor := floor or (support(points[kept], direction(expected), expected=True) if expected else None):
-        kept[kept], normal = ~floor[0], floor[1]
-        kept[kept] = ~strays(points[kept])
-    if kept.all():
-        return xyz, rgb, points[:0], None
-    return points[kept], colors[kept], points[~kept], normal
+    rest, normal = kept.copy(), found[1]
+    rest[kept] = ~found[0]
+    rest[rest] = ~strays(points[rest])
+    trusted = axis is not None and (handling.floors is None or axis @ normal > MAX_TILT)
+    if not (trusted or orientation.stands_on(_glimpse(points[rest]), normal, prior=up != "any")):
+        return kept, None, normal
+    return kept if handling.floors is False else rest, normal, None
+
+
+def _glimpse(xyz: np.ndarray) -> np.ndarray:
+    """Enough points for the compass."""
+    return spread(distinct(xyz)[0], 1024) if xyz.ndim == 2 else sample(xyz, xyz, 1024)[:, :3]

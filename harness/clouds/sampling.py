@@ -26,10 +26,7 @@ TURNS = {
 
 def sample(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:
     """(count, 6) rows of xyz and rgb, where the shape is. It comes as points (N, 3) or triangles (F, 3, 3)."""
-    corners = xyz.reshape(-1, 3)
-    if not (corners.size and (corners != corners[0]).any()):
-        raise UserError("it has no extent: all its points are in one place")
-    center, radius = ball_around(corners)
+    center, radius = ball_around(xyz.reshape(-1, 3))
     points = (_sample_points if xyz.ndim == 2 else _sample_surface)((xyz - center) / radius, rgb, count)
 
     # Grouping starts at row 0, so put there a point that any sample of this shape has nearby: an outermost one.

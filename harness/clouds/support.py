@@ -7,14 +7,14 @@ Lengths are in radii of the whole cloud.
 
 import numpy as np
 
-from .strays import MIN_POINTS, SAMPLE, distinct, spread, squared_distances
+from .strays import MIN_POINTS, SAMPLE, distinct, median, spread, squared_distances
 
-SEEDS = 64  # planes grow from this many patches, so that a floor with a tenth of the points gets a few
+SEEDS = 24  # planes grow from this many patches in the outer half of the points, which a floor reaches into
 SLAB = 0.03  # a growing plane takes in the points this near to it
 MAX_NOISE = 0.05  # anything rougher is a board or a curved face
 OVERHANG = 0.15  # a floor reaches at least this far past the object, and farther if it is noisy
 AROUND = np.stack([wave(np.arange(24) * np.pi / 12) for wave in (np.cos, np.sin)])  # directions along a plane
-MAX_TILT = np.radians(65)  # from the up direction, where that is known
+MAX_TILT = np.cos(np.radians(65))  # the cosine, from the up direction where that is known
 
 
 def support(
@@ -28,29 +28,30 @@ def support(
     sample = spread(distinct(xyz)[0], SAMPLE)
     if len(sample) < 2 * MIN_POINTS:
         return None
-    radius = np.linalg.norm(sample, axis=1).max()
-    sample /= radius
+    reach = np.linalg.norm(sample, axis=1)
+    sample /= (radius := reach.max())
 
-    to_seeds = squared_distances(spread(sample, SEEDS), sample)
+    to_seeds = squared_distances(spread(sample[reach >= median(reach)], SEEDS), sample)
     planes = to_seeds <= np.partition(to_seeds, 12)[:, 12, None]
     terms = np.column_stack([sample, np.ones(len(sample)), (sample[:, :, None] * sample[:, None]).reshape(-1, 9)])
     rough = terms.astype(np.float32)
     for _ in range(4):
         heights, frames = _fit(rough, planes)
         planes = np.abs(heights) < SLAB
-    hopeful = (planes.mean(axis=1) > 0.07) & ((heights < -2 * SLAB).mean(axis=1) < 0.02)  # large, and outermost
+    sizes = planes.sum(axis=1)
+    hopeful = (sizes > 0.07 * len(sample)) & ((heights < -2 * SLAB).mean(axis=1) < 0.02)  # large, and outermost
     if up is not None:
-        hopeful &= frames[:, :, 0] @ up > np.cos(MAX_TILT) * np.linalg.norm(up)
+        hopeful &= frames[:, :, 0] @ up > MAX_TILT * np.linalg.norm(up)
 
     while hopeful.any():
-        largest = (hopeful * planes.sum(axis=1)).argmax()
+        largest = (hopeful * sizes).argmax()
         plane = planes[largest]
-        hopeful &= (planes & plane).sum(axis=1) < planes.sum(axis=1) / 2  # the others that found the same plane
-        if not _juts_out(sample @ frames[largest, :, 1:], plane):
+        hopeful &= planes[:, plane].sum(axis=1) < sizes / 2  # the others that found the same plane
+        if _sides_past(sample @ frames[largest, :, 1:], plane) < (1 if expected else 3):
             continue
         for _ in range(4):  # narrow or widen it to three standard deviations of its own noise
             (height,), (frame,) = _fit(terms, plane[None])
-            noise = max(4.5 * np.median(np.abs(height[plane])), 0.004)
+            noise = max(4.5 * median(np.abs(height[plane])), 0.004)
             plane = np.abs(height) < noise
         if _is_floor(sample @ frame[:, 1:], height, noise, expected):
             normal = frame[:, 0]
@@ -73,11 +74,11 @@ def _fit(terms: np.ndarray, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return np.column_stack([normals, -(normals * centres).sum(axis=1)]) @ terms[:, :4].T, frames
 
 
-def _juts_out(plan: np.ndarray, on: np.ndarray) -> bool:
-    """A quick look that rules out most faces of an object: does the plane reach past the rest anywhere?"""
+def _sides_past(plan: np.ndarray, on: np.ndarray) -> int:
+    """A quick look that rules out most faces of an object: on how many of 8 sides does the plane pass the rest?"""
     reach = AROUND[:, ::3].T @ plan.T
-    rest = np.sort(reach[:, ~on], axis=1)
-    return bool(rest.size and (reach[:, on].max(axis=1) - rest[:, int(0.95 * rest.shape[1])]).max() > OVERHANG)
+    rest = np.sort(reach.compress(~on, axis=1))
+    return rest.size and (reach.compress(on, axis=1).max(axis=1) - rest[:, int(0.95 * rest.shape[1])] > OVERHANG).sum()
 
 
 def _is_floor(plan: np.ndarray, height: np.ndarray, noise: float, expected: bool) -> bool:
