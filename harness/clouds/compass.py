@@ -35,8 +35,8 @@ def describe(xyz: np.ndarray) -> np.ndarray:
 @cache
 def turns() -> np.ndarray:
     """Turning or mirroring a shape only reorders its description. (6, 8, length): the 8 ways to have each axis up."""
-    grid, rows = np.split(np.arange(CELLS**3 + 3 * (LEVELS + 2)), [CELLS**3])
-    grid, rows = grid.reshape(CELLS, CELLS, CELLS), rows.reshape(3, -1)
+    grid = np.arange(CELLS**3).reshape(CELLS, CELLS, CELLS)
+    rows = np.arange(grid.size, grid.size + 3 * (LEVELS + 2)).reshape(3, -1)
     orders = []
     for (a, up, b), (_, sign, _) in TURNS.values():
         for axes, signs in itertools.product([(a, up, b), (b, up, a)], itertools.product((1, -1), [sign], (1, -1))):
