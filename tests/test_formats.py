@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 
 from refine3d.harness.clouds import load_cloud, shapes, worker
 from refine3d.harness.clouds.formats import SUFFIXES, from_array, read
+from refine3d.harness.clouds.sampling import TURNS, upright
 from refine3d.harness.errors import UserError
 
 RANDOM = np.random.default_rng(0)
@@ -30,6 +31,7 @@ RGB = RANDOM.integers(0, 256, (60, 3))
 NORMALS = np.abs(XYZ) / np.linalg.norm(XYZ, axis=1, keepdims=True)
 UTM = XYZ + np.array([665187.001, 5648349.002, 241.003])
 BOX = trimesh.creation.box([1, 2, 3])
+HULL = trimesh.creation.box([4, 4, 4])
 CORNERS = BOX.triangles.reshape(-1, 3)
 MILLIMETRES = (XYZ * 8).astype(int)
 
@@ -116,7 +118,7 @@ def gltf(points, uri=None, mode=4, sparse=False, **changes):
     return json.dumps(header | changes)
 
 
-def collada(points, up="Y_UP", primitive="triangles"):
+def collada(points, up="Y_UP", primitive="triangles", beside=""):
     return f"""<?xml version="1.0"?><COLLADA version="1.4.1"><asset><up_axis>{up}</up_axis></asset>
     <library_geometries><geometry id="g"><mesh>
     <source id="s"><float_array id="a" count="{points.size}">{rows(points)}</float_array>
@@ -125,20 +127,67 @@ def collada(points, up="Y_UP", primitive="triangles"):
     </accessor></technique_common></source>
     <vertices id="v"><input semantic="POSITION" source="#s"/></vertices>
     <{primitive} count="{len(points) // (2 if primitive == "lines" else 3)}">
-    <input semantic="VERTEX" source="#v" offset="0"/><p>{rows(range(len(points)))}</p></{primitive}>
+    <input semantic="VERTEX" source="#v" offset="0"/><p>{rows(range(len(points)))}</p></{primitive}>{beside}
     </mesh></geometry></library_geometries>
     <library_visual_scenes><visual_scene id="w"><node><instance_geometry url="#g"/></node></visual_scene>
     </library_visual_scenes><scene><instance_visual_scene url="#w"/></scene></COLLADA>"""
 
 
-def fbx(mesh):
-    corners = np.column_stack([mesh.faces[:, :2], ~mesh.faces[:, 2]])  # a negative index ends a polygon
-    return f"""FBXHeaderExtension: {{\nFBXVersion: 7400\n}}\nObjects: {{
-    Geometry: 1, "Geometry::box", "Mesh" {{
-    Vertices: *{mesh.vertices.size} {{\na: {rows([mesh.vertices.ravel()], delimiter=",")}}}
-    PolygonVertexIndex: *{corners.size} {{\na: {rows([corners.ravel()], delimiter=",")}}}\n}}
-    Model: 2, "Model::box", "Mesh" {{\nVersion: 232\n}}\n}}
-    Connections: {{\nC: "OO",2,0\nC: "OO",1,2\n}}\n"""
+class Id(int):
+    """What binary FBX stores in 64 bits."""
+
+
+def fbx_text(name, values, *children):
+    """A record is a name, its values, and the records within it."""
+    if values and isinstance(array := values[0], np.ndarray):
+        return f"{name}: *{array.size} {{\na: {rows([array.ravel()], delimiter=',')}}}\n"
+    inner = " {\n" + "".join(fbx_text(*child) for child in children) + "}" if children else ""
+    return f"{name}: {', '.join(map(json.dumps, values))}{inner}\n"
+
+
+def fbx_value(value):
+    if isinstance(value, np.ndarray):
+        code, data = (b"d", value.astype("<f8")) if value.dtype.kind == "f" else (b"i", value.astype("<i4"))
+        return code + struct.pack("<3I", data.size, 0, data.nbytes) + data.tobytes()
+    if isinstance(value, str):
+        text = "\0\1".join(value.split("::")[::-1]).encode()
+        return b"S" + struct.pack("<I", len(text)) + text
+    code, kind = (b"D", "<d") if isinstance(value, float) else (b"L", "<q") if type(value) is Id else (b"I", "<i")
+    return code + struct.pack(kind, value)
+
+
+def fbx_binary(records, start=27):
+    data = b""
+    for name, values, *children in records:
+        packed = b"".join(map(fbx_value, values))
+        inner = fbx_binary(children, start + len(data) + 13 + len(name) + len(packed)) if children else b""
+        rest = name.encode() + packed + inner
+        data += struct.pack("<3IB", start + len(data) + 13 + len(rest), len(values), len(packed), len(name)) + rest
+    return data + bytes(13)
+
+
+def fbx(*parts, binary=False, version=7400, nested=False, **axes):
+    """Each part is a name, a mesh (or a polyline's points, or None), and its properties."""
+    objects, links = [], []
+    for number, (name, mesh, *properties) in enumerate(parts):
+        model, geometry = Id(100 + number), Id(200 + number)
+        listed = "Properties70", [], *[("P", values) for values in [["Size", "double", "Number", "", 1.0], *properties]]
+        objects.append(("Model", [model, f"Model::{name}", "Null" if mesh is None else "Mesh"], listed))
+        links.append(("C", ["OO", model, Id(model - 1 if nested and number > 1 else 0)]))
+        if isinstance(mesh, np.ndarray):
+            line = ("Points", [mesh]), ("PointsIndex", [np.array([0, 1, ~2])])
+            objects.append(("Geometry", [geometry, "Geometry::", "Line"], *line))
+        elif mesh is not None:
+            corners = np.column_stack([mesh.faces[:, :2], ~mesh.faces[:, 2]])  # a negative index ends a polygon
+            surface = ("Vertices", [np.array(mesh.vertices)]), ("PolygonVertexIndex", [np.array(corners)])
+            objects.append(("Geometry", [geometry, "Geometry::", "Mesh"], *surface))
+        links += [] if mesh is None else [("C", ["OO", geometry, model])]
+    settings = "Properties70", [], *[("P", [name, "int", "Integer", "", value]) for name, value in axes.items()]
+    records = [("FBXHeaderExtension", [], ("FBXVersion", [version]))] + [("GlobalSettings", [], settings)] * bool(axes)
+    records += [("Objects", [], *objects), ("Connections", [], *links)]
+    if not binary:
+        return "".join(fbx_text(*record) for record in records)
+    return b"Kaydara FBX Binary  \0\x1a\0" + struct.pack("<I", version) + fbx_binary(records)
 
 
 def e57(*scans):
@@ -172,6 +221,13 @@ def listed_ply(layout, points=XYZ):
     return f"{header}end_header\n".encode() + body
 
 
+def scene_glb(**parts):
+    scene = trimesh.Scene()
+    for name, mesh in parts.items():
+        scene.add_geometry(mesh, node_name=name)
+    return scene.export(file_type="glb")
+
+
 def named(names, delimiter=","):
     return "".join(f"{name}{delimiter}{rows([xyz], delimiter=delimiter)}" for name, xyz in zip(names, XYZ, strict=True))
 
@@ -198,6 +254,9 @@ def in_process(monkeypatch):
 
 
 CLEAN, COMMAS = rows(XYZ), rows(XYZ, delimiter=",")
+FRAME = pd.DataFrame(XYZ, columns=list("xyz"))
+LASERS, STAMPS = RGB[:, 1] % 8, np.sort(RANDOM.integers(0, 40, 60))
+SWEEP = "".join(f"12:00:01.{i:02},{row}\n" for i, row in enumerate(rows(RGB[:, 0], LASERS, XYZ, delimiter=",").split()))
 COLOURED = {
     "text.ply": ply("ascii"),
     "crlf.ply": ply("ascii").replace(b"\n", b" \r\n"),
@@ -209,7 +268,6 @@ COLOURED = {
     "coloured.e57": e57((scan(XYZ, colorRed=RGB[:, 0], colorGreen=RGB[:, 1], colorBlue=RGB[:, 2]), {})),
     "open3d.xyzrgb": rows(XYZ, RGB / 255),
     "markers.glb": trimesh.Scene([trimesh.PointCloud(XYZ, RGB), *[BOX] * 9]).export(file_type="glb"),
-    "depth.npz": saved(np.savez, points=XYZ.reshape(6, 10, 3), colors=RGB.reshape(6, 10, 3)),
     "text.pcd": pcd("ascii"),
     "binary.pcd": pcd("binary"),
     "packed.pcd": pcd("binary_compressed"),
@@ -239,7 +297,7 @@ PLAIN = {
     "axes.hdf5": hdf5(x=XYZ[:, 0], y=XYZ[:, 1], z=XYZ[:, 2]),
     "points.off": "OFF\n60 0 0\n" + CLEAN,
     "points.gltf": gltf(XYZ, mode=0),
-    "depth.npy": saved(np.save, np.column_stack([XYZ, RGB[:, 0]]).reshape(6, 10, 4)),
+    "labelled.npz": saved(np.savez, points=XYZ, labels=RGB[:, 0] % 2, valid=np.ones(60, bool), num_points=60),
     "padded.pcd": b"FIELDS x y z _ _ i\nSIZE 4 4 4 1 1 4\nTYPE F F F U U F\nCOUNT 1 1 1 4 0 1\nWIDTH 60\nPOINTS 60\n"
     + b"DATA binary\n"
     + kitti(XYZ, RGB[:, :2]),
@@ -266,6 +324,12 @@ PLAIN = {
     "numpy header.csv": "# z y x\n" + rows(XYZ[:, ::-1], delimiter=","),
     "survey.csv": "Point,Northing,Easting,Elevation\n" + rows(RGB[:, 0], XYZ[:, [1, 0, 2]], delimiter=","),
     "pandas.csv": pd.DataFrame(XYZ, columns=list("xyz")).assign(label="a chair, red").to_csv(),
+    "pandas spaces.txt": FRAME.to_csv(sep=" "),
+    "pandas spaces shuffled.txt": FRAME.set_index(RANDOM.permutation(600)[:60]).assign(i=RGB[:, 0]).to_csv(sep=" "),
+    "pandas printed.txt": FRAME.to_string(),
+    "pandas no index label.csv": FRAME.to_csv(index_label=False),
+    "r.txt": '"z" "y" "x"\n' + "".join(f'"p{i}" {rows([xyz[::-1]])}' for i, xyz in enumerate(XYZ)),
+    "timed.csv": "t,intensity,laser,x,y,z\n" + SWEEP,
     "pandas unnamed.csv": pd.DataFrame(XYZ).to_csv(),
     "pandas unnamed without index.csv": pd.DataFrame(XYZ).to_csv(index=False),
     "totals.csv": "name,x,y,z\n" + named(f"P{i}" for i in range(60)) + "Total,9,9,9\nAverage,1,1,1\n\n",
@@ -286,7 +350,13 @@ MESHES["sparse.gltf"] = gltf(CORNERS, sparse=True)
 MESHES["marked.glb"] = trimesh.Scene([BOX, trimesh.PointCloud(XYZ[:12])]).export(file_type="glb")
 MESHES["box.dae"] = collada(CORNERS)
 MESHES["z up.dae"] = collada(CORNERS[:, [0, 2, 1]] * [1, -1, 1], "Z_UP")
-MESHES["box.fbx"] = fbx(BOX)
+EDGE = '<{0} count="1"><input semantic="VERTEX" source="#v" offset="0"/><p>0 1</p></{0}>'
+MESHES["edges.dae"] = collada(CORNERS, beside=EDGE.format("lines") + '<lines count="0"/>' + EDGE.format("linestrips"))
+MESHES["box.fbx"] = fbx(("box", BOX))
+MESHES["binary.fbx"] = fbx(("box", BOX), binary=True)
+MESHES["spline.fbx"] = fbx(("box", BOX), ("spline", XYZ[:3]), binary=True)
+MESHES["collider.glb"] = scene_glb(crate=BOX, UCX_crate_01=HULL, **{"crate-colonly": HULL, "Collider.001": HULL})
+MESHES["only a collider.glb"] = scene_glb(link_collision=BOX)
 FILES = COLOURED | PLAIN | MESHES
 
 
@@ -295,6 +365,32 @@ def test_a_wide_image_of_points_with_holes_is_one_cloud():
     sweep = np.stack([np.cos(around), np.sin(around), up], axis=2)
     sweep[3:6, 100:200] = np.nan
     assert np.isfinite(from_array(sweep).points).all(axis=1).sum() == 16 * 1024 - 300
+
+
+def test_a_depth_image_is_one_cloud_with_zeros_for_no_reading(load):
+    down, across = np.mgrid[0:1:24j, 0:1:32j]
+    image, colors = np.stack([across, down, 2 + across * down], axis=2), RANDOM.integers(0, 256, (24, 32, 3))
+    image[:, :20] = 0
+    shape = load("depth.npz", saved(np.savez, points=image, colors=colors))
+    np.testing.assert_array_equal(shape.points, image.reshape(-1, 3))
+    np.testing.assert_allclose(shape.colors, colors.reshape(-1, 3) / 255, atol=1e-6)
+    np.testing.assert_array_equal(from_array(np.dstack([image, down])).points, shape.points)
+
+
+@pytest.mark.parametrize("size", [(48, 128), (100, 100), (400, 1000), (700, 1024)])
+@pytest.mark.parametrize("kind", ["centred", "positive", "sorted", "frames", "scattered", "padded"])
+def test_a_stack_of_clouds_is_refused_whatever_its_proportions(size, kind):
+    clouds = np.random.default_rng(0).uniform(-1, 1, (*size, 3))
+    stack = {
+        "centred": lambda: clouds,
+        "positive": lambda: clouds + 2,
+        "sorted": lambda: np.take_along_axis(clouds, clouds[..., :1].argsort(axis=1), axis=1),
+        "frames": lambda: clouds[0] + clouds / 100,
+        "scattered": lambda: clouds + 50 * clouds[:, :1],
+        "padded": lambda: clouds * np.tri(*size, 9)[..., None],
+    }[kind]()
+    with pytest.raises(UserError, match="many clouds"):
+        from_array(stack)
 
 
 def test_public_files_have_the_manifests_counts(shared):
@@ -320,7 +416,7 @@ def test_known_faults_give_the_true_shape_or_an_allowed_refusal(shared):
             assert "damaged" not in str(error) and "crashed" not in str(error)
             continue
         truth = shapes.Shape(**np.load(shared / "faults" / entry["shape"]))
-        assert (shape.up or "y") == entry["up"], entry
+        assert shape.up == "y" if not entry["up"] else (shape.up or "y") == entry["up"], entry
         if truth.faces is not None:
             assert area(shape) == pytest.approx(area(truth), rel=1e-5), entry
             continue
@@ -397,13 +493,33 @@ def test_an_unreadable_row_is_counted(load, line, place):
     np.testing.assert_array_equal(np.delete(points, place, axis=0), XYZ)
 
 
-def test_invisible_splats_are_counted_and_the_rest_have_colours(load):
+@pytest.mark.parametrize(("faint", "plain"), [(-6, -1), (0.001, 0.8)])
+def test_invisible_splats_are_counted_and_the_rest_have_colours(load, faint, plain):
     weights = {f"f_dc_{i}": (RGB[:, i] / 255 - 0.5) / 0.28209479 for i in range(3)}
-    opacity = np.where(np.arange(60) < 10, -6, -1)
-    shape = load("splats.ply", float_ply(x=XYZ[:, 0], y=XYZ[:, 1], z=XYZ[:, 2], opacity=opacity, **weights))
-    assert np.isnan(shape.points[:10]).all()
-    np.testing.assert_array_equal(shape.points[10:], XYZ[10:])
-    np.testing.assert_allclose(shape.colors, RGB / 255, atol=1e-6)
+    opacity = np.where(np.arange(60) < 10, faint, plain)
+    for colors in weights, dict(zip("rgb", RGB.T, strict=True)):
+        shape = load("splats.ply", float_ply(x=XYZ[:, 0], y=XYZ[:, 1], z=XYZ[:, 2], opacity=opacity, **colors))
+        assert np.isnan(shape.points[:10]).all()
+        np.testing.assert_array_equal(shape.points[10:], XYZ[10:])
+        np.testing.assert_allclose(shape.colors, RGB / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize("extra", [NORMALS, RGB / 255, np.column_stack([RGB[:, 0] * 9.5, NORMALS])])
+def test_whole_coordinates_before_fractions_are_not_taken_for_labels(extra):
+    np.testing.assert_array_equal(from_array(np.column_stack([MILLIMETRES, extra])).points, MILLIMETRES)
+
+
+@pytest.mark.parametrize("place", [(0, 0), (3, -2), (12, 20)])
+def test_a_thin_upright_rod_is_not_taken_for_degrees(place):
+    angles = np.arange(500)
+    rod = np.column_stack([0.0008 * np.cos(angles) + place[0], 0.0008 * np.sin(angles) + place[1], angles / 500])
+    np.testing.assert_array_equal(from_array(rod).points, rod)
+
+
+@pytest.mark.parametrize("place", [(10, 45), (-122, 38), (-34, 151), (3.4, 6.5)])
+def test_an_array_in_degrees_is_refused(place):
+    with pytest.raises(UserError, match="degrees"):
+        from_array(XYZ / 500 * [4e-5, 2e-5, 1] + [*place, 30])
 
 
 def test_the_scans_of_an_e57_are_posed_and_their_invalid_points_counted(load):
@@ -439,6 +555,70 @@ def test_a_mesh_comes_back(load, name):
     shape = load(name, MESHES[name])
     np.testing.assert_allclose(shape.points[shape.faces], BOX.triangles, atol=1e-6)
     assert shape.colors is None
+
+
+WEDGE = BOX.copy().apply_translation([1, 2, 4])  # which no turn or mirror leaves in its place
+
+
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize("axis", TURNS)
+def test_an_fbx_is_turned_from_the_axis_that_it_declares(load, axis, binary):
+    up, sign = "xyz".index(axis[-1]), -1 if "-" in axis else 1
+    stored = trimesh.Trimesh(WEDGE.vertices @ upright(np.eye(3), axis).T, WEDGE.faces, process=False)
+    for others in {}, {"FrontAxis": (up + 1) % 3, "CoordAxis": (up + 2) % 3, "CoordAxisSign": sign}:
+        shape = load("turned.fbx", fbx(("wedge", stored), binary=binary, UpAxis=up, UpAxisSign=sign, **others))
+        assert (shape.up, shape.turned) == ("y", axis)
+        np.testing.assert_allclose(shape.points[shape.faces], WEDGE.triangles, atol=1e-6)
+
+
+@pytest.mark.parametrize("axis", "xyz")
+def test_a_dae_is_turned_from_the_axis_that_it_declares_and_is_in_metres(load, axis):
+    stored = 1000 * WEDGE.triangles.reshape(-1, 3) @ upright(np.eye(3), axis).T
+    shape = load("turned.dae", collada(stored, f"{axis.upper()}_UP").replace("<asset>", '<asset><unit meter="0.001"/>'))
+    assert (shape.up, shape.turned) == ("y", axis)
+    np.testing.assert_allclose(shape.points[shape.faces], WEDGE.triangles, atol=1e-6)
+
+
+SHOWN, UNSEEN = (["Visibility", "Visibility", "", "A", value] for value in (1.0, 0.0))
+MOVED = ["Lcl Translation", "Lcl Translation", "", "A", 1.0, 2.0, 4.0]
+PARTS = {
+    "hidden": [("box", BOX, SHOWN, MOVED), ("hull", HULL, UNSEEN)],
+    "hidden first": [("hull", HULL, MOVED, UNSEEN), ("box", BOX, MOVED)],
+    "not shown": [("box", BOX, MOVED), ("hull", HULL, ["Show", "bool", "", "", 0])],
+    "in a hidden group": [("box", BOX, MOVED), ("group", None, UNSEEN), ("hull", HULL, SHOWN)],
+    "named a collider": [("box", BOX, MOVED), ("UCX_box_00", HULL, SHOWN)],
+    "a hidden joint": [("box", BOX, MOVED), ("joint", None, UNSEEN)],
+    "all hidden": [("box", BOX, MOVED, UNSEEN)],
+    "in a moved group": [("marker", None), ("group", None, MOVED), ("collision_sensor", BOX)],
+}
+
+
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize("name", PARTS)
+def test_only_what_an_fbx_shows_is_read(load, name, binary):
+    shape = load("parts.fbx", fbx(*PARTS[name], binary=binary, nested=True))
+    np.testing.assert_allclose(shape.points[shape.faces], WEDGE.triangles, atol=1e-6)
+
+
+def test_a_part_of_a_dae_may_be_only_lines(load):
+    text = collada(CORNERS)
+    wire = collada(CORNERS + 9, primitive="lines").partition("<library_geometries>")[2].partition("</library_g")[0]
+    for name in "gsav":
+        wire = wire.replace(f'"{name}"', f'"{name}2"').replace(f'"#{name}"', f'"#{name}2"')
+    text = text.replace("</library_geometries>", wire + "</library_geometries>")
+    shape = load("wire.dae", text.replace("</node>", '</node><node><instance_geometry url="#g2"/></node>'))
+    np.testing.assert_allclose(shape.points[shape.faces], BOX.triangles, atol=1e-6)
+
+
+def test_a_file_is_not_given_the_error_of_the_one_before(load):
+    messages = set()
+    for earlier in "junk", fbx(("box", BOX))[:200]:
+        with pytest.raises(UserError):
+            load("earlier.fbx", earlier)
+        with pytest.raises(UserError, match="no surfaces") as error:
+            load("skeleton.fbx", fbx(("joint", None)))
+        messages.add(str(error.value))
+    assert len(messages) == 1
 
 
 HOUSE = np.array([[0, 0, 0], [2, 0, 0], [2, 2, 0], [1, 3, 0], [0, 2, 0]])
@@ -543,6 +723,7 @@ def grouped(mark, delimiter):
     return pd.DataFrame(MILLIMETRES).map(lambda value: f"{value:,}".replace(",", mark)).to_csv(sep=delimiter)
 
 
+CUBE = RANDOM.uniform(size=(3000, 3))
 AHEAD = np.abs(XYZ) / 100 + [10, 5, 0]
 BAD = {
     "empty.ply": (b"", "empty"),
@@ -575,12 +756,30 @@ BAD = {
     "early.laz": (early_laz(), "not supported"),
     "packed.ply": (float_ply(packed_position=XYZ[:, 0]), "packed Gaussian splats, which are not supported"),
     "dict.npy": (saved(np.save, {"xyz": XYZ}), "pickled objects are not supported"),
-    "dict.npz": (saved(np.savez, {"xyz": XYZ}), "pickled objects are not supported"),
+    "dict.npz": (saved(np.savez, {"xyz": XYZ}), "no plain array"),
     "photo.npy": (saved(np.save, RGB.astype(np.uint8).reshape(6, 10, 3)), "a picture"),
     "first.gltf": (gltf(CORNERS, asset={"version": "1.0"}), "glTF 1 is not supported"),
-    "lines.dae": (collada(CORNERS, primitive="lines"), "lines and loose points"),
+    "lines.dae": (collada(CORNERS, primitive="lines"), "no surfaces"),
+    "word.dae": (collada(CORNERS).replace("<p>0", "<p>x"), "more than whole numbers"),
+    "old.fbx": (fbx(("box", BOX), version=6100), "before version 7 is not supported"),
+    "old binary.fbx": (fbx(("box", BOX), version=6100, binary=True), "before version 7 is not supported"),
+    "splats.gltf": (gltf(XYZ, mode=0, extensionsUsed=["KHR_gaussian_splatting"]), "splatting, which is not supported"),
+    "hidden.gltf": (gltf(CORNERS, extensionsUsed=["KHR_node_visibility"]), "visibility, which is not supported"),
+    "later.npy": (saved(np.save, XYZ).replace(b"NUMPY\1", b"NUMPY\4"), "of a supported kind .*version"),
+    "sweep.csv": (SWEEP, "may be x or a label"),
+    "whole sweep.xyz": (rows(STAMPS, RGB[:, 0], LASERS, MILLIMETRES), "may be x or a label"),
+    "numbered sweep.xyz": (rows(range(60), RGB[:, 0], LASERS, XYZ), "may be x or a label"),
+    "sweep.npy": (saved(np.save, np.column_stack([NORMALS[:, :2], LASERS, XYZ])), "may be x or a label"),
+    "short header.txt": ("x y z\n" + rows(XYZ, RGB[:, 0]), "does not fit 4 columns"),
+    "bits.npz": (saved(np.savez, points=XYZ, occupancies=np.packbits(LASERS > 3)), "'occupancies' may say which"),
+    "booleans.h5": (hdf5(x=XYZ[:, 0], y=XYZ[:, 1], z=XYZ[:, 2], object=LASERS > 3), "'object' may say which"),
+    "distances.npz": (saved(np.savez, points=XYZ, sdf=XYZ[:, 0]), "'sdf' may say which"),
+    "signs.npz": (saved(np.savez, pos=XYZ, neg=XYZ[:40]), "'neg' may say which"),
+    "padded.npz": (saved(np.savez, points=XYZ, num_points=40), "'num_points' may say which"),
+    "joined.npz": (saved(np.savez, pos=XYZ, batch=np.sort(LASERS)), "'batch' may say which"),
+    "cube.npz": (saved(np.savez, points=CUBE, labels=(CUBE.sum(axis=1) > 1).astype(int)), "'labels' may say which"),
     "map.dae": (collada(CORNERS + UTM[0]), "too far from the origin"),
-    "page.e57": ("<html>Not found</html>" * 100, "not a .e57 file"),
+    "page.e57": ("<html>Not found</html>" * 100, "not a whole .e57 file"),
     "positive three.bin": (kitti(AHEAD), "not rows of 4"),
     "five.bin": (kitti(AHEAD, NORMALS[:, :2]), "not rows of 4"),
     "eight.bin": (kitti(AHEAD, NORMALS[:, 0], RGB, RGB[:, 0] % 3), "not rows of 4"),

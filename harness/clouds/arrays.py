@@ -1,10 +1,11 @@
 """The cloud in an array, in memory or in a NumPy or HDF5 file. Nothing is unpickled."""
 
 import math
+import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from .shapes import Shape, check_size, from_columns, from_fields, unit_colors
 
 POINT_ARRAYS = {"points", "xyz", "vertices", "pos", "coord", "coords", "cloud", "pointcloud", "point_cloud", "data"}
 COLOR_ARRAYS = {"colors", "colours", "color", "colour", "rgb"}
-PICKLED = "pickled objects are not supported; save the points as a plain array"
+PICKLED = b"'|O'"  # a header's name for the type of Python objects
+SELECTOR = re.compile(r"(?i)occup|[su]df|mask|valid|inside|visib|opac|\b(occ|keep|neg|batch|ptr|indices|num_points)$")
 
 
 def from_array(array: np.ndarray) -> Shape:
@@ -32,35 +34,26 @@ def from_array(array: np.ndarray) -> Shape:
 
 
 def _is_depth_image(xyz: np.ndarray) -> bool:
-    """A batch has long rows, mostly of 1,024 or 2,048 points. NaN pads their ends, and neighbours are unrelated."""
-    (height, width, _), missing = xyz.shape, np.isnan(xyz).any(axis=2)
-    like_a_picture = width < 3 * height < 9 * width
-    if missing.all() or not missing.any():
-        return bool(like_a_picture and (width % 512 or (xyz[..., 2] >= 0).all()))
-    steps = (np.abs(np.diff(xyz, axis=axis)).max(axis=2) for axis in (0, 1))
-    near = np.ptp(xyz[~missing], axis=0).max() / 30
+    """Two signs of three: a picture's proportions, neighbours that lie close, and holes, which padding is not."""
+    (height, width, _), missing = xyz.shape, ~np.isfinite(xyz).all(axis=2)
+    seen = ~missing & xyz.any(axis=2)  # zeros also stand for "no reading"
+    near = xyz[seen].std(axis=0, dtype=np.float64).max() / 4 if seen.any() else 0
+    steps = (np.abs(np.diff(np.where(seen[..., None], xyz, np.nan), axis=axis)).max(axis=2) for axis in (0, 1))
     smooth = all((step < near).sum() > (step >= near).sum() for step in steps)
-    return bool(smooth or (like_a_picture and (missing[:, :-1] > missing[:, 1:]).any()))
+    return sum([width < 3 * height < 9 * width, smooth, bool((missing[:, :-1] > missing[:, 1:]).any())]) >= 2
 
 
 def read_npy(path: Path) -> Shape:
-    if _is_pickled(path.open("rb")):
-        raise UserError(PICKLED)
+    if PICKLED in np.fromfile(path, np.uint8, 128).tobytes():
+        raise UserError("pickled objects are not supported; save the points as a plain array")
     return from_array(np.lib.format.open_memmap(path, "r"))
 
 
 def read_npz(path: Path) -> Shape:
     with zipfile.ZipFile(path) as archive:
         check_size(size=sum(member.file_size for member in archive.infolist()))
-        names = [name for name in archive.namelist() if name.endswith(".npy") and not _is_pickled(archive.open(name))]
-        if not names:
-            raise UserError(PICKLED)
+        names = [n for n in archive.namelist() if n.endswith(".npy") and PICKLED not in archive.open(n).read(128)]
         return _from_arrays({name.removesuffix(".npy"): np.load(archive.open(name)) for name in names})
-
-
-def _is_pickled(file: IO[bytes]) -> bool:
-    with file:
-        return b"'|O'" in file.read(128)  # the header's name for the type of Python objects
 
 
 def read_hdf5(path: Path) -> Shape:
@@ -81,21 +74,26 @@ def _from_arrays(arrays: dict[str, Any]) -> Shape:
     def called(*names: str) -> list[str]:
         return [key for key in arrays if key.rpartition("/")[2].lower() in names]
 
-    if all(len(called(axis)) == 1 for axis in "xyz"):
-        columns = called(*"xyz", "red", "green", "blue")
-        return from_fields({key.rpartition("/")[2]: _unpack(arrays[key], 1).ravel() for key in columns})
     tables = [key for key, array in arrays.items() if array.ndim > 1 or array.dtype.names]
     found = called(*POINT_ARRAYS) or [key for key in tables if key not in called(*COLOR_ARRAYS, "normals", "faces")]
-    if len(found) != 1:
-        listing = ", ".join(f"{key} {arrays[key].shape}" for key in (found or list(arrays))[:6]) or "no arrays"
+    if all(len(called(axis)) == 1 for axis in "xyz"):
+        found = called(*"xyz", "red", "green", "blue")
+        shape = from_fields({key.rpartition("/")[2]: _unpack(arrays[key], 1).ravel() for key in found})
+    elif len(found) == 1:
+        shape = from_array(arrays[found[0]])
+    else:
+        listing = ", ".join(f"{key} {arrays[key].shape}" for key in (found or list(arrays))[:6]) or "no plain array"
         raise UserError(f"cannot tell which array is the cloud: it has {listing}; save just one, named 'points'")
-    shape = from_array(arrays[found[0]])
-    for key in called(*COLOR_ARRAYS):
-        if arrays[key].shape[-1:] in [(3,), (4,)] and math.prod(arrays[key].shape[:-1]) == len(shape.points):
-            shape = replace(shape, colors=unit_colors(_unpack(arrays[key], 4).reshape(len(shape.points), -1)))
-    for key in called("faces", "triangles"):
-        if arrays[key].shape[1:] == (3,) and len(arrays[key]):
-            shape = replace(shape, faces=_unpack(arrays[key], 3).astype(np.int64))
+    count, sample = len(shape.points), shape.points[:: len(shape.points) // 10_000 + 1]
+    fills_a_box = np.histogramdd(sample[np.isfinite(sample).all(axis=1)], bins=5)[0].all()  # as no object does
+    for key, array in arrays.items():
+        flags = array.size in (count, math.ceil(count / 8)) and (array.dtype == bool or fills_a_box)  # perhaps as bits
+        if key in called(*COLOR_ARRAYS) and array.shape[-1:] in [(3,), (4,)] and math.prod(array.shape[:-1]) == count:
+            shape = replace(shape, colors=unit_colors(_unpack(array, 4).reshape(count, -1)))
+        elif key in called("faces", "triangles") and array.shape[1:] == (3,) and len(array):
+            shape = replace(shape, faces=_unpack(array, 3).astype(np.int64))
+        elif key not in found and (flags or SELECTOR.search(key)) and not np.isin(_unpack(array, 4), (1, count)).all():
+            raise UserError(f"its array {key!r} may say which points count; save those alone, as 'points'")
     return shape
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import UserError
 from . import arrays, meshes, ply, scans, scenes, text, worker
 from .arrays import from_array as from_array
-from .shapes import Shape, check_size, check_units
+from .shapes import Shape, check_size
 
 READERS = {
     ".ply": ply.read_ply,
@@ -15,7 +15,7 @@ READERS = {
     ".off": meshes.read_off,
     ".stl": meshes.read_stl,
     **dict.fromkeys([".glb", ".gltf"], scenes.read_gltf),
-    **dict.fromkeys([".dae", ".fbx"], scenes.read_with_assimp),
+    **dict.fromkeys([".dae", ".fbx"], scenes.read_dae_or_fbx),
     ".pcd": scans.read_pcd,
     **dict.fromkeys([".las", ".laz"], scans.read_las),
     ".e57": scans.read_e57,
@@ -51,7 +51,6 @@ def _read(path: Path, then: Callable[[Shape], Any] | None) -> Any:
             raise UserError(f"unknown format; the known ones are {' '.join(READERS)}")
         check_size(size=size)
         shape = READERS[suffix](path)
-        check_units(shape.points)
     except UserError:
         raise
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
@@ -60,5 +59,5 @@ def _read(path: Path, then: Callable[[Shape], Any] | None) -> Any:
         raise UserError(f"reading it needs {error.name}; install it with `pip install {error.name}`") from None
     except BaseException as error:  # each library has its own ways to fail, and a Rust panic is no Exception
         cause = str(error)[:200] or type(error).__name__
-        raise UserError(f"it is truncated, damaged or not a {suffix} file ({cause})") from None
+        raise UserError(f"it is not a whole {suffix} file of a supported kind ({cause}); export it anew") from None
     return then(shape) if then else shape

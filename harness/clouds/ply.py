@@ -14,7 +14,6 @@ from .scans import read_header, read_records
 from .shapes import Shape, check_complete, check_size, from_fields
 
 TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
-FAINTEST = -3  # the logit of a splat that is 5% opaque
 HARMONIC = 0.5 / np.pi**0.5  # the constant spherical harmonic, whose weights are a splat's colour
 
 
@@ -30,8 +29,10 @@ def read_ply(path: Path) -> Shape:
     vertices = tables.get("vertex", dict.fromkeys("xyz", ()))
     if "packed_position" in vertices:
         raise UserError("it holds packed Gaussian splats, which are not supported; export them as a plain PLY")
-    if "f_dc_0" in vertices and "opacity" in vertices:
-        vertices |= {axis: np.where(vertices["opacity"] < FAINTEST, np.nan, vertices[axis]) for axis in "xyz"}
+    if (opacity := vertices.get("opacity")) is not None:
+        faintest = -3 if opacity.min() < 0 or opacity.max() > 1 else 0.05 * opacity.max()  # 5%, as a logit or a share
+        vertices |= {axis: np.where(opacity < faintest, np.nan, vertices[axis]) for axis in "xyz"}
+    if "f_dc_0" in vertices:
         vertices |= {name: (0.5 + HARMONIC * vertices[f"f_dc_{i}"]).clip(0, 1) for i, name in enumerate("rgb")}
     shape = from_fields(vertices)
     return replace(shape, faces=triangulate(shape.points, *tables["face"]["corners"])) if "face" in tables else shape

@@ -18,6 +18,7 @@ class Shape:
     colors: np.ndarray | None = None  # (N, 3) in 0..1
     faces: np.ndarray | None = None  # (F, 3) indices of points
     up: str | None = None  # only where the file or its format says so
+    turned: str | None = None  # the axis that the file declares, where its reader has already turned that to y
 
     def __post_init__(self) -> None:
         check_size(len(self.points))
@@ -25,6 +26,7 @@ class Shape:
             raise UserError("it has no points")
         if self.faces is not None and not 0 <= self.faces.min() <= self.faces.max() < len(self.points):
             raise UserError("a face refers to a vertex that is not in the file")
+        _check_units(self.points)
 
 
 def check_size(points: int = 0, size: int = 0) -> None:
@@ -39,11 +41,14 @@ def check_complete(found: int, promised: int, what: str = "points") -> None:
         raise UserError(f"it is truncated: it has {found:,} of the {promised:,} {what} that it declares")
 
 
-def check_units(points: np.ndarray) -> None:
-    """Longitude and latitude under a height in metres make a needle of any shape, whatever the file declares."""
-    low, high = np.nanquantile(points[:: len(points) // 10_000 + 1], [0.05, 0.95], axis=0)
-    if 0 < (high - low)[:2].max() < min(1, (high - low)[2] / 500) and np.abs(high[:2]).max() <= 360:
-        raise UserError("its x and y seem to be in degrees; reproject it to metres, as with PDAL")
+def _check_units(points: np.ndarray) -> None:
+    """Degrees under a height in metres make a needle of any shape. A real one is thicker, or nearer to the origin."""
+    sample = points[:: len(points) // 1000 + 1]
+    sample = sample[(np.abs(sample) < 1e38).all(axis=1)]
+    low, high = np.quantile(sample, [0.05, 0.95], axis=0) if len(sample) else np.zeros((2, 3))
+    width, height, place = (high - low)[:2].max(), (high - low)[2], np.abs(high[:2])
+    if 0 < width < min(1, height / 500, height * place.max() / 20_000) and place.min() <= 90 and place.max() <= 360:
+        raise UserError("its x and y seem to be in degrees; reproject it to metres, or move a real needle to 0, 0")
 
 
 def unit_colors(rgb: np.ndarray) -> np.ndarray | None:
@@ -69,11 +74,10 @@ def from_columns(table: np.ndarray, color_columns: tuple[int, ...] = (3, 4, 6)) 
     """A shape from unnamed columns: a row number perhaps, then xyz, then the first three that look like a colour."""
     table = np.array(table, np.float64)
     sample = table[np.isfinite(table[:, :3]).all(axis=1)][:: len(table) // 100_000 + 1]
-    if table.shape[1] > 3 and len(sample) > 8:
-        if _starts_with_index(table[np.isfinite(table[:, :4]).all(axis=1), :4]):
-            table, sample = table[:, 1:], sample[:, 1:]
-        elif _starts_with_label_or_time(sample):
-            raise UserError("its first column may be x or a label, id or time; name the columns, or keep only x, y, z")
+    if table.shape[1] > 3 and len(sample) > 8 and _starts_with_index(table[np.isfinite(table[:, :4]).all(axis=1), :4]):
+        table, sample = table[:, 1:], sample[:, 1:]
+    if table.shape[1] > 3 and len(sample) > 8 and _starts_with_label_or_time(sample):
+        raise UserError("a first column may be x or a label, id or time; name the columns, or keep only x, y, z")
     for start in color_columns:
         rgb = sample[:, start : start + 3]
         if rgb.shape[1] == 3 and _are_levels(rgb) and not _are_normals(rgb):
@@ -90,10 +94,12 @@ def _starts_with_index(table: np.ndarray) -> bool:
 
 
 def _starts_with_label_or_time(table: np.ndarray) -> bool:
-    """A label is whole, or repeats, where the next three do not. A time rises, but so does x in a sorted cloud."""
-    whole = ~(table[:, :4] % 1 > 0).any(axis=0)
-    distinct = [len(np.unique(column)) for column in table.T[:4]]
-    label = whole[0] and (not whole[1:].any() or 4 * distinct[0] < min(distinct[1:]))
+    """A label has few whole values, beside three later columns. A time rises, but so does x in a sorted cloud."""
+    distinct = [len(np.unique(column)) for column in table.T[:7]]
+    variety = np.where((table[:, :7] % 1 > 0).any(axis=0), np.inf, distinct)
+    threes = [table[:, i : i + 3] for i in range(3, len(variety) - 2)]
+    extras = any(map(_are_levels, threes)) or any(map(_are_normals, threes))  # which follow x, y and z
+    label = any(4 * min(variety[:3][:x]) < min(variety[x : x + 3]) for x in range(1, 2 if extras else len(variety) - 2))
     steps = np.diff(table[:, 0])
     is_grid = distinct[0] * distinct[1] <= 2 * len(table)
     could_be_x = is_grid or _are_levels(table[:, 3]) or _are_normals(table[:, 3:6])

@@ -45,7 +45,8 @@ def read_table(path: Path) -> Shape:
     def interpret(rows: str) -> Shape:
         table = _parse(rows, delimiter, above)
         numeric = [i for i, field in enumerate(typical) if NUMBER.fullmatch(field) or (not field and table[i].count())]
-        names, up = _find_names(above, delimiter, range(len(typical), table.shape[1] + 1), len(numeric))
+        indexed = 0 not in numeric or (table[0].dropna().is_unique and typical[0].isdecimal())
+        names, up = _find_names(above, delimiter, range(len(typical), table.shape[1] + 1), len(numeric), indexed)
         if names:
             return from_fields({name: _numbers(table, i) for i, name in enumerate(names) if name in WANTED}, up)
         if "." not in rows and (padded := re.search(r"\d+[, ]0\d+", rows[:100_000])):
@@ -155,7 +156,7 @@ def _numbers(table: Any, index: int) -> np.ndarray:
         raise UserError(f"{str(error).partition(': ')[2]} in column {index + 1} is not a number") from None
 
 
-def _find_names(above: list[str], delimiter: str, widths: range, numeric: int) -> tuple[list[str], str | None]:
+def _find_names(above: list[str], delimiter: str, widths: range, numeric: int, indexed: bool) -> tuple[list[str], Any]:
     """The columns' names, if a line names x, y and z, and the up axis they imply. Any will do for three numbers."""
     unclear = None
     for line in map(str.lower, reversed(above)):
@@ -164,8 +165,10 @@ def _find_names(above: list[str], delimiter: str, widths: range, numeric: int) -
         names = [axis[1] if (axis := AXIS.fullmatch(field)) else field for field in fields]
         names = [name if ALIASES.get(name) in names else ALIASES.get(name, name) for name in names]
         if set(names) >= set("xyz"):
+            survey = any(field in SURVEY.get(name, ()) for field, name in zip(fields, names, strict=True))
+            if indexed and len(names) == widths[0] - 1:  # pandas and R give their index no heading
+                names.insert(0, "")
             if len(names) in widths and sum(name in set("xyz") for name in names) == 3:
-                survey = any(field in SURVEY.get(name, ()) for field, name in zip(fields, names, strict=True))
                 return names, "z" if survey else None
             if not comment:
                 raise UserError(f"its header {line.strip()!r} does not fit {widths[0]} columns with one x, y and z")
