@@ -1,8 +1,7 @@
 """Quicker routes for two of PyTorch's functions, on a CPU with AVX-512 and bf16.
 
-A linear layer lays its weight out for the processor anew at every call, which is a quarter of its time in bf16.
-In fp32 it goes through MKL, which is half as fast as oneDNN on AMD's processors. And the fused attention takes almost
-three times as long in bf16 as its formula does.
+In fp32 a linear layer goes through MKL, which is half as fast as oneDNN on AMD's processors. In bf16 the fused
+attention takes almost three times as long as its formula does.
 """
 
 import math
@@ -14,10 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 FEW_PRODUCTS = 2**22  # below this, the detour costs more than it saves
-_PACKED = WeakIdKeyDictionary()  # for each weight: its fingerprint, and its bf16 copy in oneDNN's layout
 
 
 @cache
@@ -45,30 +42,10 @@ class Routes(TorchFunctionMode):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-    if dtype not in (torch.float32, torch.bfloat16) or weight.ndim != 2 or x.numel() * len(weight) < FEW_PRODUCTS:
+    in_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not in_fp32 or weight.ndim != 2 or x.numel() * len(weight) < FEW_PRODUCTS:
         return F.linear(x, weight, bias)
-    if dtype == torch.bfloat16:
-        x, weight, bias = x.bfloat16(), _packed(weight), bias if bias is None else bias.bfloat16()
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-
-
-def _packed(weight: Tensor) -> Tensor:
-    """PyTorch does not record an edit through `.data` or NumPy, so every value is read again at every call.
-
-    Their product with a random vector does that in one pass, and needs no second copy to compare with.
-    """
-    fingerprint = weight.float().mv(_random_vector(weight.shape[1]))
-    known, packed = _PACKED.get(weight, (None, None))
-    if known is None or not fingerprint.equal(known):
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), 512)
-        _PACKED[weight] = fingerprint, packed
-    return packed
-
-
-@cache
-def _random_vector(length: int) -> Tensor:
-    return torch.empty(length, dtype=torch.float32).uniform_(1, 2, generator=torch.Generator().manual_seed(0))
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from refine3d.kernels import onednn
 
-needs_bf16 = pytest.mark.skipif(not onednn.has_bf16(), reason="needs a CPU with bf16")
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
 def randn(*shape):
@@ -19,52 +19,20 @@ def error(ours, exact):
     return ((ours.double() - exact).norm() / exact.norm()).item()
 
 
-@needs_bf16
+@needs_onednn
 @pytest.mark.parametrize(("mixed", "tolerance"), [(False, 1e-6), (True, 1e-2)])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_linear(mixed, tolerance, mode):
-    with mode():
+def test_linear_follows_its_weight(mixed, tolerance, mode):
+    """PyTorch does not record an edit through `.data`, so a route that kept a copy of the weight would miss it."""
+    spy = mock.patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=torch.ops.mkldnn._linear_pointwise)
+    with mode(), spy as rerouted:
         x, weight, bias = randn(96, 3, 100).transpose(0, 2), randn(200, 96), randn(200)
-        with onednn.Routes(), torch.autocast("cpu", enabled=mixed):
-            ours = F.linear(x, weight, bias)
-    assert (weight in onednn._PACKED) == mixed
-    assert error(ours, x.double() @ weight.double().T + bias) < tolerance
-
-
-@pytest.fixture(params=[pytest.param("oneDNN", marks=needs_bf16), "any CPU"])
-def packings(request, monkeypatch):
-    """Counts the times that a weight is packed. For any CPU, the packed layout is the plain one."""
-    counter = mock.Mock(side_effect=torch.ops.mkldnn._reorder_linear_weight)
-    if request.param == "any CPU":
-        counter.side_effect = lambda weight, rows: weight.clone()
-        monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, weight, *_: x @ weight.T)
-    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", counter)
-    return counter
-
-
-EDITS = {
-    "in place": lambda weight, array: weight[5, 7].add_(100),
-    "one value through data": lambda weight, array: weight.data[5, 7].add_(100),
-    "a hair through data": lambda weight, array: weight.data[5, 7].add_(1e-4),
-    "two values exchanged": lambda weight, array: weight.data[5, 6:8].copy_(weight[5, 6:8].flip(0)),
-    "all through data": lambda weight, array: weight.data.mul_(2),
-    "new data": lambda weight, array: setattr(weight, "data", weight.flip(0)),
-    "through an earlier NumPy view": lambda weight, array: array[5, 7:8].fill(100),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-@torch.no_grad()
-def test_a_packed_weight_is_kept_until_it_is_edited(packings, edit):
-    x, weight = randn(300, 96), torch.nn.Parameter(randn(200, 96))
-    array = weight.detach().numpy()
-    with onednn.Routes(), torch.autocast("cpu"):
-        F.linear(x, weight), F.linear(x, weight)
-        assert packings.call_count == 1
-        EDITS[edit](weight, array)
-        ours = F.linear(x, weight)
-        assert packings.call_count == 2
-    assert error(ours, x.double() @ weight.double().T) < 1e-2
+        for _ in range(2):
+            with onednn.Routes(), torch.autocast("cpu", enabled=mixed):
+                ours = F.linear(x, weight, bias)
+            assert error(ours, x.double() @ weight.double().T + bias) < tolerance
+            weight.data[5, 7] += 100
+    assert rerouted.called != mixed and ours.dtype == (torch.bfloat16 if mixed else torch.float32)
 
 
 @pytest.mark.parametrize("offset", [0, 200, -200], ids=["usual", "overflow", "underflow"])
