@@ -5,7 +5,21 @@ views, and every view is pulled towards two frozen targets: the sentences that d
 the shape itself. At test time several views vote. Equation and table numbers are those of the paper, "Domain
 Generalizable Adaptation of 3D Vision-Language Models via Regularized Fine-Tuning" (Paul, Patterson and Bouguila).
 
-    python refine3d.py train --data demo
+This file and kernels/ are the whole method, on tensors. Here it learns to tell rods from discs:
+
+    import torch
+    from refine3d import Config, PointBERT, Shots, classify, tune
+
+    encoder = PointBERT(channels=3, groups=16, group_size=32, hidden=16, width=64, depth=2, dim=8)  # or a trained one
+    labels = torch.arange(16) % 2
+    clouds = (2 * torch.rand(16, 256, 3) - 1) * torch.tensor([[0.1, 1, 0.1], [0.7, 0.1, 0.7]])[labels, None]  # y is up
+    z_text = torch.eye(2, 8)  # a unit vector for each class, as a text encoder would give
+    config = Config(alpha=0, lr=0.02, momentum=0.9)  # we have no pictures, so no image loss
+    tuned = tune(encoder, Shots(clouds[:8], labels[:8], z_text), config)
+    print(classify(tuned.encoder, clouds[8:], z_text, config).probabilities.argmax(1))  # 0, 1, 0, 1, ...
+
+Start at `tune`, then read `loss_terms` and `classify`. The encoder is an ordinary transformer, and can wait.
+To run it on real shapes with a pre-trained model: `python refine3d.py train --data demo`.
 
 Shapes are written with one alphabet:
 
@@ -15,11 +29,12 @@ Shapes are written with one alphabet:
 """
 
 import copy
+import importlib
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -28,75 +43,85 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-# This file is also the package, so the folders beside it are `refine3d.kernels` and so on. See docs/extending.md.
+# This file is also the package, so the folder beside it is `refine3d.kernels`. See docs/extending.md.
 __path__ = [str(Path(__file__).parent)]
 sys.modules.setdefault("refine3d", sys.modules[__name__])
 
-from refine3d.harness import cli, devices, runs, settings
-from refine3d.harness.backbones import Backbone
-from refine3d.harness.data.task import Objects, Part, Task
-from refine3d.harness.errors import UserError as UserError
-from refine3d.harness.replay import replayed
-from refine3d.harness.runs import inference, output
 from refine3d.kernels import pointnet
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import farthest_points
 from refine3d.kernels.knn import group
-from refine3d.renders import library
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Table 1: the settings. Each field is also a flag, and each ablation is a field. The classes from `settings` add only
-# where things are and how files are read: --backbone, --device, --out, --up and the like.
+# Table 1: the settings. Each field is also a flag, and each ablation is a field.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inference(settings.Naming):
-    """How a model classifies a cloud."""
-
-    points: int = 1024  # N, points in a cloud; 10,000 for ulip2-rgb
-    prompts: str = "shipped"  # where each class's sentences come from: shipped, template, wordnet or a JSON file
-    prompts_per_class: int = 7  # Q, the most sentences that describe a class
-    temperature: float = 0.07  # tau, which divides every cosine before a softmax
-    scale: float = 0.2  # a view is scaled by a factor within 1 ± this
-    jitter: float = 0.01  # standard deviation of the noise on a view's points
-    test_views: int = 5  # K_test, the cloud itself among them
-    top: int = 3  # H, how many of the most confident views are kept
-    aggregate: Literal["vote", "mean"] = "vote"  # how the kept views decide
-
-
-@dataclass(frozen=True, kw_only=True)
-class Config(Inference, settings.Training):
+class Config:
     """Tune a backbone on a few shots of each class, then test it."""
 
-    data: str  # demo, modelnet40, shapenet, sonn_pb, sonn_bg, sonn_only, ... or your own folder of class folders
-    recipe: Literal["paper"] = "paper"  # your own folder defaults to another recipe: see --recipe plus --help
-    shots: int = 16  # labelled objects of each class
-    seed: int = 1  # chooses the shots, their views and their order; --seeds 1 2 3 gives a mean and its spread
     tune: Literal["last", "late", "middle", "early", "all"] = "last"  # which blocks are tuned (Table 12)
     lora_rank: int = 0  # tune low-rank updates to those blocks, not their weights (Table 18)
     lora_on: Literal["mlp", "attention", "both"] = "mlp"  # the layers that get such an update
     reestimate_bn: bool = False  # take the BatchNorm statistics from the shots, as Point-PRC does
+
     views: int = 16  # K, views of each shot; 0 trains on the clouds as they are
     views_once: bool = False  # draw the views once, so that the frozen layers run once and not every epoch
-    renders: int = 1  # R, pictures of each object (Table 16)
-    renderer: Literal["builtin", "blender"] = "builtin"  # what takes them
+    scale: float = 0.2  # a view is scaled by a factor within 1 ± this
+    jitter: float = 0.01  # standard deviation of the noise on a view's points
+
     alpha: float = 1.0  # weight of the image loss
+    temperature: float = 0.07  # tau, which divides every cosine before a softmax
     epochs: int = 20  # passes over the shots
     batch_size: int = 32  # B, objects in a step, each with all its views
     lr: float = 0.0025  # SGD's first learning rate, which falls to 0 along a cosine
     momentum: float = 0.99  # SGD's
     weight_decay: float = 1e-5  # on the tuned weights
+    seed: int = 1  # chooses the shots, their views and their order; --seeds 1 2 3 gives a mean and its spread
+
+    test_views: int = 5  # K_test, the cloud itself among them
+    top: int = 3  # H, how many of the most confident views are kept
+    aggregate: Literal["vote", "mean"] = "vote"  # how the kept views decide
+
+    # Only the harness reads the rest, to make tensors from files and to keep the results.
+
+    data: str = ""  # demo, modelnet40, shapenet, sonn_pb, sonn_bg, sonn_only, ... or your own folder or table
+    backbone: str | None = None  # ulip2 (the default; tiny for the demo), ulip, ulip2-rgb, small, tiny, or a checkpoint
+    recipe: str = "paper"  # or plus (the default for your own data), probe, cache, prompt, point-prc; each has --help
+    shots: int = 16  # labelled objects of each class
+    protocol: Literal["base-to-new", "all-classes"] | None = None  # base-to-new on the paper's sets, else all-classes
+    split: Literal["test", "val"] = "test"  # what to score on; choose settings on val
+    points: int | None = None  # N, points in a cloud; by default the backbone's, 1,024 or for ulip2-rgb 10,000
+    prompts: str = "shipped"  # where each class's sentences come from: shipped, template, wordnet or a JSON file
+    prompts_per_class: int = 7  # Q, the most sentences that describe a class
+    renders: int = 1  # R, pictures of each object (Table 16)
+    renderer: Literal["builtin", "blender"] = "builtin"  # what takes them
+    up: Literal["x", "y", "z", "-x", "-y", "-z", "any"] | None = None  # the axis that is up, if you know; any for none
+    raw: bool = False  # leave your files as they are: remove no stray points or floor, and do not look for the up axis
+    peer_axes: bool = False  # leave the benchmarks' axes as Point-PRC does, upright or not
+    data_root: str | Path = "data"  # where benchmarks and checkpoints/ are looked for before any download
+    out: str | Path | None = None  # the run's folder; by default one in --out-root, named after the settings
+    out_root: str | Path = "runs"  # where such folders are made
+    device: str = "auto"  # cpu, cuda, cuda:1, mps, ...
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is mixed precision where the hardware has it
+    code: str | None = None  # a name for the code; a finished run is reused only under the same one
+
+    # A subclass may change any of these.
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay)
 
+    def losses(self, z: Tensor, batch: "Batch") -> dict[str, Tensor]:
+        extra = self.extra_loss(z, batch)
+        return loss_terms(z, batch, self) | ({"extra": extra} if isinstance(extra, Tensor) else {})
+
     def extra_loss(self, z: Tensor, batch: "Batch") -> Tensor | float:
         """The place for a loss of your own, on all views of the batch, z (B, K, D). The paper has none."""
         return 0.0
+
+    def extra_module(self, shots: "Shots") -> nn.Module:
+        """Whatever that loss learns for itself. It is tuned along with the encoder, and is `batch.extra`."""
+        return nn.Module()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -109,7 +134,6 @@ class Encoder(nn.Module):
     """All that the method asks of a point encoder: a stack of blocks, and a forward pass that can pause in it."""
 
     blocks: nn.ModuleList
-    widest: int  # values in one cloud's largest activation, which says how many clouds to take at once
 
     def forward(self, clouds: Tensor) -> Tensor:
         return self.above(self.below(clouds, 0), 0)
@@ -121,6 +145,10 @@ class Encoder(nn.Module):
     def above(self, features: Features, frozen: int) -> Tensor:
         """From there through `blocks[frozen:]` to the embedding z_P (B, D), of unit length."""
         raise NotImplementedError
+
+    def keep(self, batches: Iterable[Features], count: int) -> Features:
+        """The features of `count` clouds, joined to last for many epochs. The harness spills large ones to disk."""
+        return tuple(map(torch.cat, zip(*batches, strict=True)))
 
 
 class PatchEncoder(nn.Module):
@@ -179,7 +207,7 @@ class PointBERT(Encoder):
     ) -> None:
         super().__init__()
         self.channels, self.groups, self.group_size = channels, groups, group_size
-        self.widest = (groups + 1) * 4 * width
+        self.widest = (groups + 1) * 4 * width  # values in a cloud's largest activation, by which the harness chunks
         self.patches = PatchEncoder(channels, hidden, width)
         self.position = nn.Sequential(nn.Linear(3, 128), nn.GELU(), nn.Linear(128, width))
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
@@ -207,166 +235,127 @@ class PointBERT(Encoder):
         return x
 
 
-ENCODERS: dict[str, type[Encoder]] = {"PointBERT": PointBERT}
+# ---------------------------------------------------------------------------------------------------------------------
+# The targets, and the views. Every embedding has unit length, so a dot product is a cosine similarity.
 
 
-def make_views(clouds: Tensor, numbers: Tensor, seed: int, config: Inference) -> Tensor:
-    """One view of each cloud: turned about the up axis, scaled and jittered. View number 0 is the cloud itself.
+class Shots(NamedTuple):
+    """The labelled objects, and what the frozen text and image encoders f_T and f_I make of them."""
 
-    A view follows from the seed and its number alone, so it is the same in any batch and on any device.
+    clouds: Tensor  # (S, N, channels), y up, in the unit ball
+    labels: Tensor  # (S,)
+    z_text: Tensor  # (C, D): each class
+    z_image: Tensor | None = None  # (S, R, D): each object's renders; None needs alpha=0
+
+
+def class_embeddings(z_sentences: Sequence[Tensor]) -> Tensor:
+    """Eq. 5: a class is the mean of its sentences (Q, D), so that no one wording gets memorised. -> z_T (C, D)"""
+    return F.normalize(torch.stack([z.mean(0) for z in z_sentences]), dim=-1)
+
+
+def make_views(clouds: Tensor, numbers: Tensor, seed: int, config: Config) -> Tensor:
+    """One view of each of V clouds. View number 0 is the cloud itself. In any other, each point x becomes
+
+        s R(a) x + e,   R(a) a turn about the up axis,   a ~ U(0, 2 pi),   s ~ U(1 ± scale),   e ~ N(0, jitter^2).
+
+    The draws follow from the seed and the view's number alone, so a view is the same in any batch and on any device.
     """
     views = augment(clouds, numbers, seed, config.scale, config.jitter)
     return torch.where(numbers[:, None, None] == 0, clouds, views)  # (V, N, channels)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The whole model: f_P, and the frozen text and image encoders f_T and f_I.
-
-
-class Classes(NamedTuple):
-    names: list[str]
-    z_text: Tensor  # (C, D)
-
-
-@dataclass(eq=False)
-class Model:
-    """Three encoders into one space. Every embedding has unit length, so a dot product is a cosine similarity."""
-
-    encoder: Encoder
-    backbone: Backbone
-    frozen: int | None  # how many blocks, and all before them, are still the backbone's; None if nothing is
-    run: runs.Saved | None = None  # the folder that it came from
-    taught: Sequence[str] = ()  # the classes that it was tuned on
-    extras: dict[str, Tensor] = field(default_factory=dict)  # whatever else it has learned
-
-    @torch.no_grad()
-    def encode_points(self, clouds: Tensor) -> Tensor:
-        """(B, N, 3) or with colours (B, N, 6), y up -> (B, D). A cloud that is not in the unit ball is put there."""
-        clouds = inference.checked(clouds, self.backbone.device)
-        return torch.cat([embed([self], some)[0] for some in clouds.split(512)])
-
-    def encode_text(self, sentences: Sequence[str]) -> Tensor:
-        return self.backbone.towers.encode_text(sentences)
-
-    def encode_image(self, images: Sequence["Image"]) -> Tensor:
-        return self.backbone.towers.encode_image(images)
-
-    def encode_classes(self, prompts: Sequence[Sequence[str]]) -> Tensor:
-        """Eq. 5: a class is the mean of its sentences, so that no one wording gets memorised. -> z_T (C, D)"""
-        z = self.encode_text([sentence for sentences in prompts for sentence in sentences])
-        means = [z_class.mean(0) for z_class in z.split([len(sentences) for sentences in prompts])]
-        return F.normalize(torch.stack(means), dim=-1)
-
-    def predict(self, shapes: Sequence[Any], **flags: Any) -> list[dict[str, Any]]:
-        """Name the object in each file or raw array. The keywords are the flags of the command, such as classes."""
-        defaults = self.run.defaults(Prediction) if self.run else {"points": self.backbone.points}
-        config = Prediction(files=(), **flags).with_defaults(**defaults)
-        return [each.record for each in predictions(self, inference.Reader(shapes, config, self.run), config)]
-
-    @cached_property
-    def untuned(self) -> "Model":
-        encoder = self.backbone.build(ENCODERS)
-        return Model(encoder, self.backbone, len(encoder.blocks))
-
-    # The encoder's two halves, in the backbone's precision and in chunks that suit its device.
-
-    @torch.no_grad()
-    def below(self, clouds: Tensor, frozen: int | None) -> Features:
-        if frozen is None:
-            return (clouds,)
-        return self.backbone.engine.map(lambda some: self.encoder.below(some[0], frozen), (clouds,), self.encoder)
-
-    def above(self, features: Features, frozen: int | None) -> Tensor:
-        def finish(some: Features) -> Features:
-            return (self.encoder(*some) if frozen is None else self.encoder.above(some, frozen),)
-
-        return self.backbone.engine.map(finish, features, self.encoder)[0]
-
-    # What a recipe may do its own way.
-
-    def finish(self, shots: "Shots", config: Any) -> None:
-        """Learn what is left to learn once the encoder is tuned."""
-
-    def logits(self, z: Tensor, objects: Objects, classes: Classes, config: Inference) -> Tensor:
-        """(B, K, D) -> (B, K, C)"""
-        return z @ classes.z_text.T / config.temperature
-
-    def look(self, others: Sequence["Model"], objects: Objects, classes: Classes, config: Inference) -> Tensor:
-        """What this model and the others make of each test view. -> (models, B, K, C)"""
-        return class_probabilities([self, *others], objects, range(config.test_views), classes, config)
-
-
-@torch.no_grad()
-@replayed
-def embed(models: Sequence[Model], clouds: Tensor) -> Tensor:
-    """z_P under a tuned model, and under others that share its frozen layers, which run once. -> (models, B, D)"""
-    features = models[0].below(clouds, models[0].frozen)
-    return torch.stack([model.above(features, models[0].frozen) for model in models])
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Training (Section 3.2).
-
-
-class Shots(NamedTuple):
-    objects: Objects  # their clouds (S, N, channels)
-    labels: Tensor  # (S,)
-    classes: Classes
-    z_image: Tensor  # (S, R, D): their renders
+# The losses (Section 3.2).
 
 
 class Batch(NamedTuple):
-    model: Model
-    features: Features  # B * K views, as they leave the frozen layers
     labels: Tensor  # (B,)
     z_text: Tensor  # (C, D)
-    z_image: Tensor  # (B, R, D)
+    z_image: Tensor | None  # (B, R, D)
+    # For a loss of your own:
+    z_untuned: Callable[[], Tensor]  # the same views under the untuned encoder, (B, K, D)
+    encoder: Encoder  # the one being tuned
+    extra: nn.Module
 
 
-def loss_per_view(z: Tensor, batch: Batch, config: Config) -> Tensor:
-    """Each view must find its class among the sentences, and its own object among the renders. (B, K, D) -> (B, K)"""
-    objects = torch.arange(len(z), device=z.device)
-    to_classes = (z @ batch.z_text.T / config.temperature).log_softmax(2)  # (B, K, C)
-    to_images = (torch.einsum("bkd,jrd->bkjr", z, batch.z_image) / config.temperature).log_softmax(2)  # (B, K, B, R)
-    classification = -to_classes[objects, :, batch.labels]  # Eq. 3
-    contrast = -to_images[objects, :, objects].mean(2)  # Eq. 6
-    return classification + config.alpha * contrast
+def cross_entropy(z: Tensor, z_text: Tensor, labels: Tensor, tau: float) -> Tensor:
+    """Eq. 3: a view must find its class y among the sentences. z (B, K, D) -> (B, K)
+
+    L_CE = -log( exp(sim(z_P, z_T^y) / tau) / sum_c exp(sim(z_P, z_T^c) / tau) )
+    """
+    sim = z @ z_text.T  # (B, K, C)
+    return -(sim / tau).log_softmax(2)[torch.arange(len(z), device=z.device), :, labels]
 
 
-def step(batch: Batch, optimizer: torch.optim.Optimizer, config: Config) -> Tensor:
-    z = batch.model.above(batch.features, batch.model.frozen).unflatten(0, (len(batch.labels), -1))  # Eq. 2: (B, K, D)
-    loss = loss_per_view(z, batch, config).mean()  # Eq. 8; the mean over objects and views is Eq. 4 and 7
-    loss = loss + config.extra_loss(z, batch)
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return loss.detach()
+def contrast(z: Tensor, z_image: Tensor, tau: float) -> Tensor:
+    """Eq. 6: a view must find its own object's render among those of the batch. z (B, K, D) -> (B, K)
+
+    L_contrast = -log( exp(sim(z_P, z_I) / tau) / sum_j exp(sim(z_P, z_I^j) / tau) )
+    """
+    sim = torch.einsum("bkd,jrd->bkjr", z, z_image)  # (B, K, B, R)
+    own = torch.arange(len(z), device=z.device)
+    return -(sim / tau).log_softmax(2)[own, :, own].mean(2)
 
 
-def fine_tune(model: Model, shots: Shots, config: Config, journal: runs.Journal) -> None:
-    """Tune the model's encoder in place."""
-    clouds = shots.objects.clouds
-    model.frozen = unfreeze(model.encoder, config)
+def loss_terms(z: Tensor, batch: Batch, config: Config) -> dict[str, Tensor]:
+    """Their sum is Eq. 8. Each is a mean over the objects and their K views, which is Eq. 4 and 7."""
+    terms = {"text": cross_entropy(z, batch.z_text, batch.labels, config.temperature).mean()}
+    if config.alpha:
+        if batch.z_image is None:
+            raise ValueError("The image loss needs Shots.z_image. Without renders, give Config(alpha=0).")
+        terms["image"] = config.alpha * contrast(z, batch.z_image, config.temperature).mean()
+    return terms
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Training.
+
+
+class Tuned(NamedTuple):
+    encoder: Encoder
+    frozen: int | None  # how many blocks, and all before them, are as they were; None if nothing is
+    losses: list[float]  # of each step
+
+
+Steps = list[dict[str, Tensor]]  # each one's loss terms
+Epochs = Callable[[int, torch.optim.Optimizer, Steps], Iterable[int]]
+
+
+def tune(encoder: Encoder, shots: Shots, config: Config, epochs: Epochs = lambda count, *_: range(count)) -> Tuned:
+    """A copy of the encoder, tuned on the shots. `epochs` may stand in for `range`, to show progress and to resume."""
+    untuned, encoder = encoder.eval(), copy.deepcopy(encoder).requires_grad_(False)
+    frozen = unfreeze(encoder, config)
     if config.reestimate_bn:
-        torch.optim.swa_utils.update_bn(clouds.split(4), model.encoder)
-    views = Views(model, clouds, config)
-    optimizer = config.optimizer([parameter for parameter in model.encoder.parameters() if parameter.requires_grad])
-    rates = [parameters["lr"] for parameters in optimizer.param_groups]
+        torch.optim.swa_utils.update_bn(shots.clouds.split(4), encoder)
+    views, extra = Views(encoder, untuned, frozen, shots.clouds, config), config.extra_module(shots)
+    parameters = [*encoder.parameters(), *extra.to(shots.clouds.device).parameters()]
+    optimizer = config.optimizer([parameter for parameter in parameters if parameter.requires_grad])
+    rates = [each["lr"] for each in optimizer.param_groups]
 
-    for epoch in range(journal.resume(optimizer, config.epochs), config.epochs):
-        order = torch.randperm(len(clouds), generator=torch.Generator().manual_seed(seed_of(config, epoch)))
-        batches, losses = order.to(clouds.device).split(config.batch_size), []
+    steps: Steps = []
+    for epoch in epochs(config.epochs, optimizer, steps):
+        order = torch.randperm(len(shots.clouds), generator=torch.Generator().manual_seed(seed_of(config, epoch)))
+        batches = order.split(config.batch_size)
         for done, rows in enumerate(batches):
             progress = (epoch + done / len(batches)) / config.epochs
-            for parameters, rate in zip(optimizer.param_groups, rates, strict=True):
-                parameters["lr"] = rate * (1 + math.cos(math.pi * progress)) / 2
-            batch = Batch(model, views.of(rows, epoch), shots.labels[rows], shots.classes.z_text, shots.z_image[rows])
-            losses.append(step(batch, optimizer, config))
-        journal.save(optimizer, epoch + 1, losses)
+            for each, rate in zip(optimizer.param_groups, rates, strict=True):
+                each["lr"] = rate * (1 + math.cos(math.pi * progress)) / 2
 
-    merge_lora(model.encoder.requires_grad_(False))
-    if config.reestimate_bn:
-        model.frozen = None  # the statistics are no longer the backbone's
+            features = views.of(rows, epoch)
+            z = views.embed(encoder, features)  # Eq. 2: (B, K, D)
+            z_image = None if shots.z_image is None else shots.z_image[rows]
+            z_untuned = partial(views.z_untuned, rows, features)
+            terms = config.losses(z, Batch(shots.labels[rows], shots.z_text, z_image, z_untuned, encoder, extra))
+            if done == 0 and "extra" in terms:
+                check_owned(terms["extra"], parameters)
+
+            torch.stack([*terms.values()]).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            steps.append({name: term.detach() for name, term in terms.items()})
+
+    merge_lora(encoder.requires_grad_(False))
+    return Tuned(encoder, None if config.reestimate_bn else frozen, [float(sum(step.values())) for step in steps])
 
 
 def unfreeze(encoder: Encoder, config: Config) -> int | None:
@@ -380,30 +369,42 @@ def unfreeze(encoder: Encoder, config: Config) -> int | None:
         encoder.requires_grad_()
         return None
     else:
-        encoder.blocks[start:stop].requires_grad_()
+        encoder.blocks[start : max(stop, start + 1)].requires_grad_()
     return start
 
 
 class Views:
     """The K views of every shot, as they leave the frozen layers: drawn anew in each epoch, or once and kept."""
 
-    def __init__(self, model: Model, clouds: Tensor, config: Config) -> None:
-        self.model, self.clouds, self.config = model, clouds, config
-        if config.views:
-            self.numbers = 1 + torch.arange(len(clouds) * config.views, device=clouds.device).view(len(clouds), -1)
-        else:  # only view number 0, the cloud itself
-            self.numbers = torch.zeros(len(clouds), 1, dtype=torch.int64, device=clouds.device)
-        batches = torch.arange(len(clouds), device=clouds.device).split(config.batch_size)
-        once = config.views_once or not config.views
-        self.kept = devices.Stash((self.draw(rows, 0) for rows in batches), self.numbers.shape) if once else None
+    def __init__(self, encoder: Encoder, untuned: Encoder, frozen: int | None, clouds: Tensor, config: Config) -> None:
+        self.encoder, self.untuned, self.frozen, self.clouds, self.config = encoder, untuned, frozen, clouds, config
+        self.places = torch.arange(len(clouds) * max(1, config.views)).view(len(clouds), -1)  # (S, K)
+        self.batches = torch.arange(len(clouds)).split(config.batch_size)
+        self.kept: Features | None = None
+        if config.views_once or not config.views:
+            self.kept = encoder.keep((self.of(rows, 0) for rows in self.batches), self.places.numel())
 
-    def draw(self, rows: Tensor, epoch: int) -> Features:
-        clouds = self.clouds[rows].repeat_interleave(self.numbers.shape[1], dim=0)  # (B * K, N, channels)
-        views = make_views(clouds, self.numbers[rows].flatten(), seed_of(self.config, epoch), self.config)
-        return self.model.below(views, self.model.frozen)
-
+    @torch.no_grad()
     def of(self, rows: Tensor, epoch: int) -> Features:
-        return self.kept[rows] if self.kept else self.draw(rows, epoch)
+        places = self.places[rows].flatten()  # (B * K,)
+        if self.kept:
+            return tuple(feature[places] for feature in self.kept)
+        clouds = self.clouds[rows].repeat_interleave(self.places.shape[1], dim=0)  # (B * K, N, channels)
+        numbers = 1 + places if self.config.views else 0 * places
+        views = make_views(clouds, numbers.to(clouds.device), seed_of(self.config, epoch), self.config)
+        return (views,) if self.frozen is None else self.encoder.below(views, self.frozen)
+
+    def embed(self, encoder: Encoder, features: Features) -> Tensor:
+        z = encoder(*features) if self.frozen is None else encoder.above(features, self.frozen)
+        return z.unflatten(0, (-1, self.places.shape[1]))  # (B, K, D)
+
+    @torch.no_grad()
+    def z_untuned(self, rows: Tensor, features: Features) -> Tensor:
+        return self.all_untuned[rows] if self.kept else self.embed(self.untuned, features)
+
+    @cached_property
+    def all_untuned(self) -> Tensor:
+        return torch.cat([self.embed(self.untuned, self.of(rows, 0)) for rows in self.batches])  # (S, K, D)
 
 
 def seed_of(config: Config, epoch: int) -> int:
@@ -411,36 +412,41 @@ def seed_of(config: Config, epoch: int) -> int:
     return config.seed * 1_000_003 + epoch + 1
 
 
+def check_owned(loss: Tensor, parameters: list[nn.Parameter]) -> None:
+    """A parameter that the optimizer has never heard of would silently stay as it is."""
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    for node in nodes:  # the list grows until it holds the loss's whole graph
+        nodes += {before for before, _ in node.next_functions if before and before not in nodes}
+    if {id(node.variable) for node in nodes if hasattr(node, "variable")} - set(map(id, parameters)):
+        raise ValueError("extra_loss uses parameters that nothing trains. Make them in extra_module, or detach them.")
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # Test-time augmentation (end of Section 3.2).
 
 
-def test_views(clouds: Tensor, numbers: range, config: Inference) -> Iterator[Tensor]:
-    """These K views of each cloud, a batch at a time. All clouds get the same draws, so none depends on the others."""
-    each = torch.arange(len(clouds) * len(numbers), device=clouds.device)
-    for some in each.split(devices.views_at_once(clouds)):
-        yield make_views(clouds[some // len(numbers)], numbers.start + some % len(numbers), 0, config)
+class Answer(NamedTuple):
+    probabilities: Tensor  # (B, C): an object's class is the most probable one
+    views: Tensor  # (B, K, C): what each view made of it, the cloud itself first
 
 
-def embed_test_views(models: Sequence[Model], objects: Objects, numbers: range, config: Inference) -> Tensor:
-    """-> (models, B, K, D)"""
-    z = [objects.z[:, :, None]] if objects.z is not None and 0 in numbers else []  # view 0 may be known already
-    if numbers := numbers[len(z) :]:
-        each = [embed(models, views) for views in test_views(objects.clouds, numbers, config)]
-        z.append(torch.cat(each, dim=1).unflatten(1, (-1, len(numbers))))
-    return torch.cat(z, dim=2)
+@torch.no_grad()
+def classify(encoder: Encoder, clouds: Tensor, z_text: Tensor, config: Config) -> Answer:
+    """Name each of the clouds (B, N, channels). With an untuned encoder, this is zero-shot classification."""
+    z = embed_views(encoder.eval(), clouds, range(config.test_views), config)  # (B, K, D)
+    views = (z @ z_text.T / config.temperature).softmax(2)  # Eq. 1
+    return Answer(decide(views, config), views)
 
 
-def class_probabilities(
-    models: Sequence[Model], objects: Objects, numbers: range, classes: Classes, config: Inference
-) -> Tensor:
-    """Eq. 1's softmax, for each model and each view. -> (models, B, K, C)"""
-    z = embed_test_views(models, objects, numbers, config)
-    logits = [model.logits(z[m], objects, classes, config) for m, model in enumerate(models)]
-    return torch.stack(logits).softmax(-1)
+def embed_views(encoder: Callable[[Tensor], Tensor], clouds: Tensor, numbers: range, config: Config) -> Tensor:
+    """These K views of each cloud. All clouds get the same draws, so no answer depends on the others. -> (B, K, D)"""
+    B, at_once = len(clouds), min(512, 2**22 // clouds.shape[1])
+    each = torch.arange(len(numbers) * B, device=clouds.device).split(at_once)
+    z = [encoder(make_views(clouds[some % B], numbers.start + some // B, 0, config)) for some in each]
+    return torch.cat(z).unflatten(0, (-1, B)).transpose(0, 1)
 
 
-def decide(probabilities: Tensor, config: Inference) -> Tensor:
+def decide(probabilities: Tensor, config: Config) -> Tensor:
     """The views' probabilities (B, K, C) -> the object's (B, C). Its class is the most probable one."""
     surest = probabilities.amax(2).argsort(dim=1, descending=True, stable=True)[:, : config.top]  # (B, H)
     kept = probabilities.take_along_dim(surest[..., None], dim=1)  # (B, H, C), the most confident view first
@@ -451,29 +457,6 @@ def decide(probabilities: Tensor, config: Inference) -> Tensor:
     winner = votes.take_along_dim(support.argmax(1, keepdim=True), dim=1)  # a tie goes to the most confident view
     majority = (votes == winner)[..., None]
     return (kept * majority).sum(1) / majority.sum(1)  # the mean of the views that voted for the winner
-
-
-def classify(model: Model, objects: Objects, classes: Classes, config: Inference) -> Tensor:
-    """-> (B, C)"""
-    return decide(model.look([], objects, classes, config)[0], config)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Evaluation (Section 4.1).
-
-
-def score(model: Model, parts: Sequence[Part], config: Inference, run: runs.Run) -> None:
-    """Record what the model says of each test shape, with and without TTA, and what its backbone says zero-shot.
-
-    Under base-to-new there are two parts, and a shape competes only among the classes of its own part.
-    """
-    others = [model.untuned] if run.has_tuning else []
-    for part in parts:
-        classes = Classes(part.classes, model.encode_classes(part.prompts))
-        for objects in part.batches(max(1, 2560 // config.test_views), model.backbone.device):
-            seen = model.look(others, objects, classes, config)  # (models, B, K, C)
-            run.record(part, decide(seen[0], config), without_tta=seen[0, :, 0], zero_shot=decide(seen[-1], config))
-        run.time_one_sample(classify, model, objects.rows(slice(1)), classes, config)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -507,203 +490,18 @@ def merge_lora(encoder: nn.Module) -> None:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The `plus` recipe, which is ours and not the paper's. Three ideas; docs/results.md has its figures.
+# The way to the harness, which reads files, keeps runs and is the command line. Nothing above needs it.
+
+if TYPE_CHECKING:
+    from refine3d.harness.api import *  # noqa: F403
+    from refine3d.harness.cli import main as main
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plus(Config):
-    """Tune a backbone by our own recipe, then test it."""
-
-    recipe: Literal["plus"] = "plus"  # type: ignore[assignment]
-    """the default for your own folder; for the published one, see --recipe paper --help"""
-    # 1. Stay close to the untuned encoder. That replaces the renders, and allows a short schedule with Adam.
-    distill: float = 5.0  # weight of the cosine distance to the untuned encoder's embedding of the same view
-    alpha: float = 0.0  # weight of the image loss
-    views_once: bool = True  # draw the views once, so that the frozen layers run once and not every epoch
-    epochs: int = 6  # passes over the shots
-    batch_size: int = 8  # B, objects in a step, each with all its views
-    lr: float = 0.001  # Adam's first learning rate
-    momentum: float = 0.9  # Adam's beta 1
-    # 2. Let the shots describe their classes too, and not only the sentences.
-    head: float = 0.35  # weight of the Gaussian head for a class with many shots; 0 turns it off
-    use_size: bool = False  # all files are in the same real unit, so the head may use each object's size
-    # 3. Average the views, since a vote throws away how sure each one is, and stop when the answer is clear.
-    test_views: int = 10  # the most views of a test shape, the cloud itself among them
-    top: int = 1024  # how many of the most confident views are kept; by default all
-    aggregate: Literal["vote", "mean"] = "mean"  # how the kept views decide
-    sure: float = 2.5  # no more views once the best class is this many times as probable as the next; 0 takes them all
-
-    @property
-    def sized(self) -> bool:
-        return self.use_size
-
-    def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        return torch.optim.Adam(parameters, self.lr, (self.momentum, 0.999), weight_decay=self.weight_decay)
-
-    def extra_loss(self, z: Tensor, batch: Batch) -> Tensor:
-        z_untuned = batch.model.untuned.above(batch.features, batch.model.frozen).view_as(z)
-        return self.distill * (1 - (z * z_untuned).sum(2)).mean()
-
-
-def gaussians(x: Tensor, members: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-    """Each class as a Gaussian around its shots x (S, K, D); members (S, C) says whose they are.
-
-    All share one covariance, so their log-likelihoods are linear in x. Returns those maps (C, D + 1), with the bias
-    last, and the lead that a typical class has over its nearest rival.
-    """
-    means = F.normalize(members, p=1, dim=0).T @ x.mean(1)  # (C, D)
-    spread = (x - (members @ means)[:, None]).flatten(0, 1)
-    covariance = spread.T @ spread / len(spread)  # (D, D), from few shots, so it is shrunk towards a ball
-    covariance += (covariance.diagonal().mean() / 2 + floor) * torch.eye(len(covariance))
-    weight = torch.linalg.solve(covariance, means.T).T
-    bias = -(weight * means).sum(1) / 2
-    at_means = means @ weight.T + bias  # (C, C)
-    leads = (at_means.diagonal()[:, None] - at_means).fill_diagonal_(math.inf)
-    return torch.column_stack([weight, bias]), leads.amin(1).median().clamp(min=1)
-
-
-class PlusModel(Model):
-    def finish(self, shots: Shots, config: Plus) -> None:
-        """Fit the head to the classes that had shots."""
-        z = embed_test_views([self], shots.objects, range(config.test_views), config)[0].cpu()  # (S, K, D)
-        classes, labels, counts = shots.labels.cpu().unique(return_inverse=True, return_counts=True)
-        members = F.one_hot(labels).float()  # (S, C)
-        trust = config.head * (counts - 1) / (counts + 15)  # one shot says nothing of how a class varies
-        likelihood, lead = gaussians(z, members, floor=1e-6)
-        head = {"head": likelihood * 10 / lead, "head.trust": trust}  # as fitted, it would be far too sure of itself
-        if config.use_size:
-            head["head.size"] = gaussians(shots.objects.sizes.cpu()[:, None], members, floor=0.01)[0]
-        self.extras = {name: tensor.to(self.backbone.device) for name, tensor in head.items()}
-        self.extras |= {"head.classes": classes, "head.sure": torch.tensor(config.sure)}
-
-    def logits(self, z: Tensor, objects: Objects, classes: Classes, config: Inference) -> Tensor:
-        """The head reorders the classes that had shots. Their best logit stays, so a new name competes as before."""
-        logits, head = super().logits(z, objects, classes, config), self.extras
-        row_of = {self.taught[c]: row for row, c in enumerate(head["head.classes"].tolist())}
-        if known := [c for c, name in enumerate(classes.names) if name in row_of]:
-            rows = [row_of[classes.names[c]] for c in known]
-            likelihood = F.pad(z, (0, 1), value=1) @ head["head"][rows].T  # (B, K, known)
-            if "head.size" in head:  # a benchmark's shapes have no size, and get no opinion
-                likelihood += (F.pad(objects.sizes, (0, 1), value=1) @ head["head.size"][rows].T).nan_to_num()[:, None]
-            both = logits[..., known] + head["head.trust"][rows] * (likelihood - likelihood.amax(2, keepdim=True))
-            logits[..., known] = both - both.amax(2, keepdim=True) + logits[..., known].amax(2, keepdim=True)
-        return logits
-
-    def look(self, others: Sequence[Model], objects: Objects, classes: Classes, config: Inference) -> Tensor:
-        """One view after another. Once this model is sure of an object, the mean so far stands in for the rest."""
-        if not (sure := float(self.extras["head.sure"])) or config.aggregate == "vote":
-            return super().look(others, objects, classes, config)
-        seen = class_probabilities([self, *others], objects, range(1), classes, config)  # (models, B, 1, C)
-        for k in range(1, config.test_views):
-            view = seen.mean(2, keepdim=True)
-            best, next_best = view[0, :, 0].topk(2).values.unbind(1)
-            if len(rows := (best < sure * next_best).nonzero()[:, 0]):
-                unsure = objects.rows(rows)
-                view[:, rows] = class_probabilities([self, *others], unsure, range(k, k + 1), classes, config)
-            seen = torch.cat([seen, view], dim=2)
-        return seen
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# The commands.
-
-RECIPES: dict[str, tuple[type[Config], type[Model]]] = {"paper": (Config, Model), "plus": (Plus, PlusModel)}
-
-
-def load(source: str | Path | settings.Source = "ulip2", **options: Any) -> Model:
-    """A backbone by its name or its checkpoint's path, or a tuned model by its run's folder.
-
-    The options are the fields of `harness.settings.Source`, such as device="cpu".
-    """
-    backbone, run = runs.open_source(source, **options)
-    encoder = backbone.build(ENCODERS, run.tuned if run else {})
-    if not run:
-        return Model(encoder, backbone, len(encoder.blocks))
-    _, kind = RECIPES[run.recipe]
-    return kind(encoder, backbone, run.frozen_blocks(len(encoder.blocks)), run, run.classes, run.extras)
-
-
-def tune(untuned: Model, part: Part, config: Config, journal: runs.Journal) -> Model:
-    """A copy of the model, tuned on these shots."""
-    backbone, classes = untuned.backbone, Classes(part.classes, untuned.encode_classes(part.prompts))
-    z_image = classes.z_text.new_zeros(len(part.labels), 1, classes.z_text.shape[1])
-    if config.alpha:
-        z_image = library.embeddings(part.dense(), config.renders, config.renderer, backbone)
-    shots = Shots(part.objects(backbone.device), part.labels.to(backbone.device), classes, z_image)
-    _, kind = RECIPES[config.recipe]
-    model = kind(copy.deepcopy(untuned.encoder), backbone, untuned.frozen, taught=part.classes)
-    with journal.training(backbone):
-        fine_tune(model, shots, config, journal)
-        model.finish(shots, config)
-    return model
-
-
-def train(config: Config) -> runs.Results:
-    """Tune a backbone on a few shots of each class, then test it."""
-    untuned = load(config)
-    config = config.with_defaults(points=untuned.backbone.points)
-    task, pictures = Task(config), library.identity() if config.alpha else None
-    with runs.Run(config, task, untuned.backbone, pictures=pictures) as run:
-        if not run.finished:
-            model = tune(untuned, task.shots, config, run.journal)
-            run.keep(model.encoder.state_dict(), model.extras, untuned.encode_points)
-            for shots, parts in task.trials:  # just these shots, unless so few shapes are left that folds take turns
-                tested = model if shots is task.shots else tune(untuned, shots, config, runs.Journal())
-                score(tested, parts, config, run)
-    return run.results
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluation(Inference, settings.Experiment, runs.FromRun):
-    """Test a tuned run or a backbone on any data."""
-
-
-def evaluate(config: Evaluation) -> runs.Results:
-    model = load(config)
-    config = config.with_defaults(points=model.backbone.points)
-    task = Task(config, model.run.past if model.run else None)
-    with runs.Run(config, task, model.backbone, model.run) as run:
-        if not run.finished:
-            score(model, task.parts, config, run)
-    return run.results
-
-
-@dataclass(frozen=True, kw_only=True)
-class Prediction(Inference, inference.Labelling):
-    """Name the object in each file."""
-
-
-def predictions(model: Model, reader: inference.Reader, config: Prediction) -> Iterator[inference.Labelled]:
-    names, prompts = inference.classes_and_prompts(config, model.run)
-    classes = Classes(names, model.encode_classes(prompts))
-    for batch in reader.batches(model.backbone.device):
-        z = embed([model, model.untuned] if model.run else [model], batch.objects.clouds)
-        probabilities = classify(model, batch.objects._replace(z=z[:1]), classes, config)
-        yield from inference.labelled(batch, names, probabilities, inference.unknown(z[-1], model.run))
-
-
-def predict(config: Prediction) -> None:
-    model = load(config)
-    config = config.with_defaults(points=model.backbone.points)
-    with inference.Reader(config.files, config, model.run) as reader:
-        output.print_predictions(predictions(model, reader, config), config)
-
-
-def embed_files(config: inference.Embedding) -> None:
-    model = load(config)
-    with inference.Reader(config.files, config.with_defaults(points=model.backbone.points), model.run) as reader:
-        output.write_embeddings(reader, model.encode_points, config.out)
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    commands = {
-        "train": cli.Command(train, {name: config for name, (config, _) in RECIPES.items()}),
-        "eval": cli.Command(evaluate, {"": Evaluation}),
-        "predict": cli.Command(predict, {"": Prediction}),
-        "embed": cli.Command(embed_files, {"": inference.Embedding}),
-    }
-    cli.main(commands, argv)
+def __getattr__(name: str) -> Any:
+    if name in ("load", "train", "evaluate", "main", "Model", "Recipe", "Plus", "Evaluation", "UserError", "ENCODERS"):
+        return getattr(importlib.import_module(f"refine3d.harness.{'cli' if name == 'main' else 'api'}"), name)
+    raise AttributeError(f"module 'refine3d' has no attribute {name!r}")
 
 
 if __name__ == "__main__":
-    main()
+    importlib.import_module("refine3d.harness.cli").command()

@@ -4,12 +4,17 @@ import argparse
 import io
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
 
-from . import runs
+import tyro
+
+from . import api, runs, settings
 from .errors import UserError, message
 from .experiments import comparisons, published, report, sweep
-from .experiments.commands import Command as Command
+from .experiments.flags import parse, parse_training
+from .runs import identity, output
 from .runs.predictions import interval
 from .terminal import say, tell
 
@@ -27,12 +32,37 @@ Adapt a point-cloud/image/text model to a few labelled shapes.
   sweep    run the list of experiments from run_all.sh"""
 
 
-def main(commands: dict[str, Command], argv: Sequence[str] | None) -> None:
+@dataclass(frozen=True, kw_only=True)
+class Files(settings.Source):
+    files: Annotated[tuple[Path, ...], tyro.conf.Positional]  # clouds or meshes, or folders of them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction(settings.Labelling, Files):
+    """Name the object in each file."""
+
+    json: bool = False  # print one JSON object a line
+    csv: bool = False  # print a table, with each object's centre and size in the file's own coordinates
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(settings.Reading, Files):
+    """Write one unit-length embedding for each file, in the files' order."""
+
+    out: Path = Path("embeddings.npy")
+
+
+def command(argv: Sequence[str] | None = None) -> None:
+    """The program itself, which runs no code but ours, and so can tell when a finished run is still the same."""
+    main(argv, identity.hash_of_sources())
+
+
+def main(argv: Sequence[str] | None = None, code: str | None = None) -> None:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot encode
     try:
-        _dispatch(commands, name, rest)
+        _dispatch(name, [f"--code={code}", *rest] if code and name in ("train", "eval", "sweep") else rest)
     except BrokenPipeError:  # only --help writes without `tell`
         tell("")
     except KeyboardInterrupt:
@@ -44,36 +74,41 @@ def main(commands: dict[str, Command], argv: Sequence[str] | None) -> None:
         sys.exit(f"error: {message(error)}")
 
 
-def _dispatch(commands: dict[str, Command], name: str, argv: list[str]) -> None:
-    if name == "train":
-        _train(commands[name], argv)
-    elif name in commands:
-        if results := commands[name].function(commands[name].parse(name, argv)):
-            tell(summary(results))
-    elif name in ("report", "compare", "sweep"):
-        import tyro
+def _dispatch(name: str, argv: list[str]) -> None:
+    match name:
+        case "train":
+            _train(argv)
+        case "eval":
+            tell(summary(api.evaluate(parse(settings.Evaluation, name, argv))))
+        case "predict":
+            model = api.opened(options := parse(Prediction, name, argv))
+            with model.reader(options.files, options) as reader:
+                output.print_predictions(model.labelled(reader, options), options.json, options.csv, options.pictures)
+        case "embed":
+            model = api.opened(options := parse(Embedding, name, argv))
+            with model.reader(options.files, options) as reader:
+                output.write_embeddings(reader, model.embedded(reader), options.out)
+        case "report":
+            parse(report.report, name, argv)
+        case "compare":
+            parse(comparisons.compare, name, argv)
+        case "sweep":
+            parse(sweep.Sweep, name, argv).run(sys.stdin.read())
+        case "-h" | "--help":
+            tell(USAGE)
+        case _:
+            raise UserError(f"There is no command {name!r}.\n\n{USAGE}")
 
-        tools: dict[str, Any] = {"report": report.report, "compare": comparisons.compare, "sweep": sweep.Sweep}
-        outcome = tyro.cli(tools[name], args=argv, prog=f"refine3d {name}")
-        if isinstance(outcome, sweep.Sweep):
-            outcome.run(commands, sys.stdin.read())
-    elif name in ("-h", "--help"):
-        tell(USAGE)
-    else:
-        raise UserError(f"There is no command {name!r}.\n\n{USAGE}")
 
-
-def _train(train: Command, argv: list[str]) -> None:
+def _train(argv: list[str]) -> None:
     """Once, or once for each of --seeds."""
     parser = argparse.ArgumentParser("refine3d train", add_help=False, allow_abbrev=False)
     parser.add_argument("--seeds", type=int, nargs="+", default=[])
     known, argv = parser.parse_known_args(argv)
-    out, done = train.parse("train", argv).out, []
-    each = [
-        [f"--seed={seed}", *([f"--out={out / f'seed{seed}'}"] if out else [])] for seed in dict.fromkeys(known.seeds)
-    ]
-    for flags in each or [[]]:
-        done.append(train.function(train.parse("train", [*argv, *flags])) or {})
+    config, done = parse_training(argv), []
+    each = [replace(config, seed=seed, out=config.out and Path(config.out, f"seed{seed}")) for seed in known.seeds]
+    for one in dict.fromkeys(each or [config]):
+        done.append(api.train(one))
         tell(summary(done[-1]))
     if done[1:] and done[0]["accuracy"]:
         means = (f"{_title(part)} {m:.2f} ± {s:.2f}" for part, (m, s) in report.summary(done, "accuracy").items())
@@ -87,19 +122,23 @@ def _title(part: str) -> str:
 def summary(results: runs.Results) -> str:
     setting = results["setting"]
     lines = [f"{setting['data']}, {setting['protocol']}, backbone {setting['backbone']}"]
+    lines += [results["chosen"]] if results.get("chosen") else []
     if results["accuracy"]:
         lines += [*_accuracies(results), *(_classes(results) if results["own_files"] else ())]
     else:
         lines.append("No accuracy to report: every shape was a shot. Add files, or a test folder.")
+    if doubted := results.get("doubted"):
+        lines.append("Check these labels. A model that never saw the file disagrees, most strongly on the first:")
+        lines += [f"  {each['id']}: labelled {each['label']}, looks like {each['opinion']}" for each in doubted]
     return "\n".join([*lines, f"Saved in {results['folder']}"])
 
 
 def _accuracies(results: runs.Results) -> Iterator[str]:
     parts, tuned = results["accuracy"], results["setting"].get("shots") != 0
-    scores = {"zero-shot": results["zero_shot"]} | ({"tuned": parts} if tuned else {})
+    scores = {"zero-shot": results["zero_shot"]} | {"tuned" if tuned else "with TTA": parts}
     rows = {name: {part: f"{value:.2f}" for part, value in row.items()} for name, row in scores.items()}
     rows["  95% interval"] = {part: f"{low:.0f}-{high:.0f}" for part, (low, high) in results["interval"].items()}
-    for name, row in ("  without TTA", results["without_tta"]), ("in the paper", published.figures(results)):
+    for name, row in ("  without TTA", tuned and results["without_tta"]), ("in the paper", published.figures(results)):
         rows |= {name: {part: f"{value:.2f}" for part, value in row.items()}} if row else {}
     yield " " * 14 + "".join(f"{_title(part):>8}" for part in parts)
     for name, row in rows.items():

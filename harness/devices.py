@@ -7,16 +7,13 @@ import platform
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ..kernels import onednn
 from .errors import UserError
@@ -24,19 +21,18 @@ from .storage import cache_dir
 from .terminal import say
 
 HOST_BUDGET = 2 * 2**30  # bytes of stored features, or of activations, that may stay in host memory
-# The values in a chunk's widest activation. A CPU is fastest while that stays in its cache, and a GPU when it is large.
-CHUNK_VALUES = {"cpu": 2**22, "cuda": 2**29}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 REMEDY = (
-    "This torch may be too new for the card or its driver: update the driver, or install a torch built for an older "
-    "CUDA, such as 12.6, as pytorch.org describes"
+    "This torch may be too new for the card or its driver: update the driver, or install torch 2.14, which is the last "
+    "with builds for CUDA 12.6 and for older cards, as pytorch.org describes"
 )
 
-Tensors = tuple[Tensor, ...]
 
+def pick(name: str = "auto", heavy: bool = False) -> torch.device:
+    """The device of that name. "auto" is a GPU if there is one; under torchrun, this process's own.
 
-def pick(name: str = "auto") -> torch.device:
-    """The device of that name. "auto" is a GPU that works if there is one; under torchrun, this process's own."""
+    Where that GPU does not work, light work goes to the CPU. For `heavy` work the user has to say so.
+    """
     if name != "auto":
         return _probed(name)
     with warnings.catch_warnings(action="ignore"):  # about the driver, which the probe reports in fewer words
@@ -47,6 +43,8 @@ def pick(name: str = "auto") -> torch.device:
         if shutil.which("nvidia-smi") and not torch.version.cuda and "CUDA_VISIBLE_DEVICES" not in os.environ:
             raise UserError("this torch was built without CUDA. To use the GPU, install one that has it.")
     except UserError as error:
+        if heavy:
+            raise UserError(f"{error} Or give --device cpu, on which this backbone takes hours to train.") from error
         say(f"Running on the CPU, which is far slower, because {error}")
     return _probed("mps" if torch.backends.mps.is_available() else "cpu")
 
@@ -81,105 +79,43 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-@dataclass
-class Engine:
-    """Runs an encoder's layers on one device, in one of DTYPES."""
-
-    device: torch.device
-    precision: str
-    quick: str  # for training, which is most of the work and needs few digits
-
-    @property
-    def hardware(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else str(self.device)
-
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        """The quick precision. CUDA also sums gradients in a fixed order, as a CPU does anyway."""
-        precision, repeatable = self.precision, torch.are_deterministic_algorithms_enabled()
-        self.precision = self.quick
-        if self.device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        try:
-            yield
-        finally:
-            self.precision = precision
-            if self.device.type == "cuda":
-                torch.use_deterministic_algorithms(repeatable)
-
-    def map(self, function: Callable[[Tensors], Tensors], inputs: Tensors, encoder: Any) -> Tensors:
-        """`function` on the rows of the inputs, a chunk at a time, with gradients as if it had taken all at once.
-
-        Activations are kept for the backward pass as far as memory allows. The other chunks are computed again then.
-        """
-        depth = _depth_of_gradients(encoder) if torch.is_grad_enabled() else 0
-        size = max(1, CHUNK_VALUES.get(self.device.type, 2**25) // (encoder.widest * max(1, depth)))
-        room = _room_for_activations(self.device) if depth else 0
-
-        def mixed(*some: Tensor) -> Tensors:
-            # Gradients underflow in fp16, so there only frozen layers use it.
-            enabled = self.precision == "bf16" or (self.precision == "fp16" and not depth)
-            dtype = DTYPES[self.precision] if enabled else None
-            with torch.autocast(self.device.type, dtype, enabled), onednn.quicker(self.device):
-                return function(some)
-
-        def counted(activation: Tensor) -> Tensor:
-            nonlocal room
-            room -= activation.numel() * activation.element_size()
-            return activation.detach()
-
-        def run(*some: Tensor) -> Tensors:
-            if not depth:
-                return mixed(*some)
-            if room < 0:
-                return checkpoint(mixed, *some, use_reentrant=False)
-            with torch.autograd.graph.saved_tensors_hooks(counted, lambda activation: activation):
-                return mixed(*some)
-
-        outputs = [run(*some) for some in zip(*(tensor.split(size) for tensor in inputs), strict=True)]
-        return tuple(map(torch.cat, zip(*outputs, strict=True))) if outputs[1:] else outputs[0]
+def hardware(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
 
 
-def _depth_of_gradients(encoder: Any) -> int:
-    """How many blocks the backward pass goes through. Layers before the blocks count for as much again."""
-    tuned = [any(parameter.requires_grad for parameter in block.parameters()) for block in encoder.blocks]
-    if all(parameter.requires_grad for parameter in encoder.parameters()):
-        return 2 * len(tuned)
-    return len(tuned) - tuned.index(True) if any(tuned) else 0
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """CUDA sums gradients in a fixed order, as a CPU does anyway."""
+    before = torch.are_deterministic_algorithms_enabled()
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.use_deterministic_algorithms(before)
 
 
-def _room_for_activations(device: torch.device) -> int:
+def chunk_values(device: torch.device) -> int:
+    """The values in a chunk's widest activation. A CPU is fastest while that fits its cache, a GPU when it is large.
+
+    With the activations beside it, each takes about 8 bytes, so this comes to an eighth of a GPU at most.
+    """
+    if device.type == "cuda":
+        return min(2**29, torch.cuda.get_device_properties(device).total_memory // 64)
+    return 2**22 if device.type == "cpu" else 2**25
+
+
+def room_for_activations(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else HOST_BUDGET
 
 
-def views_at_once(clouds: Tensor) -> int:
-    """How many views of such clouds (B, N, channels) to draw and keep at a time."""
-    return min(512, 2**22 // clouds.shape[1])
-
-
-class Stash:
-    """Several tensors' rows for each (shot, view), joined from chunks: on their device if they fit, else on disk."""
-
-    def __init__(self, chunks: Iterable[Tensors], shape: tuple[int, ...]) -> None:
-        self.wholes: list[Tensor] = []
-        filled = 0
-        for chunk in chunks:
-            self.device = chunk[0].device
-            self.wholes = self.wholes or [_allocate((*shape, *part.shape[1:]), self.device) for part in chunk]
-            for whole, part in zip(self.wholes, chunk, strict=True):
-                whole.flatten(0, 1)[filled : filled + len(part)] = part
-            filled += len(chunk[0])
-
-    def __getitem__(self, shots: Tensor) -> Tensors:
-        rows = (whole.index_select(0, shots.to(whole.device)) for whole in self.wholes)
-        return tuple(each.flatten(0, 1).to(self.device) for each in rows)
-
-
-def _allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
+def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """On the device if it fits there with ease, else in host memory, else on disk."""
     size = 4 * math.prod(shape)
-    if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] // 3:
+    if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] // 4:
         return torch.empty(shape, device=device)
     if size <= HOST_BUDGET:
         return torch.empty(shape, device="cpu" if device.type == "cuda" else device)

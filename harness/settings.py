@@ -1,17 +1,14 @@
-"""The settings that the harness acts on, and the check of every setting. The method's own are in refine3d.py.
+"""The settings of the commands that use a model, and the check of every setting. Training's are `refine3d.Config`."""
 
-A field without a default here gets one there, in Table 1.
-"""
-
-import copy
+import json
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Any, Literal, get_args
+
+from refine3d import Config
 
 from .errors import UserError
-
-Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
 
 FEWEST_POINTS, MOST_POINTS = 32, 100_000
 # The lowest and the highest value of each number.
@@ -29,107 +26,105 @@ LIMITS: dict[str, tuple[float, float]] = {
     **dict.fromkeys(["jitter", "alpha", "epochs", "lr", "weight_decay", "distill", "head", "sure"], (0, math.inf)),
 }
 # These say where a run happens. They never make it a different run.
-PLACES = {"out", "out_root", "data_root", "device", "run"}
+PLACES = {"out", "out_root", "data_root", "device"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """Which model, and where it runs."""
+    """Which model, and where it runs. Here and below, a setting that is left out is the run's, or else `train`'s."""
 
-    # ulip2 (the default; small for the demo), ulip, ulip2-rgb, small, tiny, or a checkpoint
-    backbone: str | None = None
-    data_root: Path = Path("data")  # where benchmarks and checkpoints/ are looked for before any download
+    run: str | Path | None = None  # a folder that `train` wrote; its settings become the defaults
+    backbone: str | None = None  # ulip2 (the default; tiny for the demo), ulip, ulip2-rgb, small, tiny, or a checkpoint
+    data_root: str | Path | None = None  # where benchmarks and checkpoints/ are looked for before any download
     device: str = "auto"  # cpu, cuda, cuda:1, mps, ...
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is mixed precision where the hardware has it
 
-    def __new__(cls, **given: Any) -> Self:
-        config = super().__new__(cls)
-        vars(config)["_given"] = frozenset(given)
-        return config
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value, kind, flag = getattr(self, field.name), field.type, "--" + field.name.replace("_", "-")
-            if kind in (Path, Path | None) and value is not None:
-                vars(self)[field.name] = Path(value)
-            elif isinstance(value, Path):
-                vars(self)[field.name] = str(value)
-            if get_origin(kind) is Literal and value not in get_args(kind):
-                raise UserError(f"{flag} cannot be {value!r}. Choose from {', '.join(get_args(kind))}.")
-            low, high = LIMITS.get(field.name, (None, math.inf))
-            if low is not None and not (low <= value <= high and math.isfinite(value)):
-                span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise UserError(f"{flag} cannot be {value}. Give a number {span}.")
-
-    def with_defaults(self, **defaults: Any) -> Self:
-        """These values, except where the user or a run has given others."""
-        config = copy.copy(self)
-        config._fill(defaults)
-        return config
-
-    def _fill(self, defaults: dict[str, Any]) -> None:
-        state = vars(self)
-        settled = state.get("_settled", state["_given"])
-        state |= {name: value for name, value in defaults.items() if name not in settled}
-        state["_settled"] = settled.union(defaults)
-
-    def states(self, name: str) -> bool:
-        """Whether the user gave this setting, even if at its default."""
-        return name in vars(self)["_given"]
-
-    def backbone_name(self) -> str:
-        return self.backbone or "ulip2"
-
-    def as_json(self) -> dict[str, Any]:
-        return {key: str(value) if isinstance(value, Path) else value for key, value in asdict(self).items()}
-
-    def changed(self) -> dict[str, Any]:
-        """The recipe unless it is the paper's, and the settings that differ from that recipe's defaults."""
-        defaults = {field.name: field.default for field in fields(self)} | {"recipe": "paper"}
-        return {name: value for name, value in self.as_json().items() if name not in PLACES and value != defaults[name]}
-
 
 @dataclass(frozen=True, kw_only=True)
-class Reading(Source):
+class Reading:
     """How a file becomes a cloud."""
 
-    points: int = 1024  # points in a cloud; 10,000 for ulip2-rgb
-    up: Axis | None = None  # the axis that points up; by default a benchmark's own, and worked out for your files
+    points: int | None = None  # points in a cloud
+    up: Literal["x", "y", "z", "-x", "-y", "-z", "any"] | None = None  # the axis that is up, if you know; any for none
     raw: bool = False  # leave your files as they are: remove no stray points or floor, and do not look for the up axis
 
 
 @dataclass(frozen=True, kw_only=True)
-class Naming(Reading):
-    """How a class becomes sentences."""
+class Asking(Reading):
+    """How a cloud is classified."""
 
-    prompts: str
-    prompts_per_class: int
+    prompts: str | None = None  # where each class's sentences come from: shipped, template, wordnet or a JSON file
+    prompts_per_class: int | None = None  # the most sentences that describe a class
+    temperature: float | None = None  # it divides every cosine before a softmax
+    scale: float | None = None  # a view is scaled by a factor within 1 ± this
+    jitter: float | None = None  # standard deviation of the noise on a view's points
+    test_views: int | None = None  # views of each cloud, itself among them
+    top: int | None = None  # how many of the most confident views are kept
+    aggregate: Literal["vote", "mean"] | None = None  # how the kept views decide
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experiment(Naming):
-    """What is scored, and where the results go."""
+class Labelling(Asking):
+    classes: str | None = None  # names with commas between them; by default the run's, or ModelNet40's
+    pictures: Path | None = None  # a folder for a picture of each cloud as the model sees it, with the top classes
 
-    data: str  # demo, modelnet40, shapenet, sonn_pb, sonn_bg, sonn_only, ... or your own folder of class folders
-    protocol: Literal["base-to-new", "all-classes"] | None = None  # base-to-new on the paper's sets, else all-classes
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Asking, Source):
+    """Test a tuned run or a backbone on any data."""
+
+    data: str  # demo, modelnet40, shapenet, sonn_pb, sonn_bg, sonn_only, ... or your own folder or table
+    protocol: Literal["base-to-new", "all-classes"] | None = None  # on other data than the run's, all-classes
     split: Literal["test", "val"] = "test"  # what to score on; choose settings on val
     peer_axes: bool = False  # leave the benchmarks' axes as Point-PRC does, upright or not
-    out: Path | None = None  # the folder for the results; by default one in --out-root, named after the settings
-    out_root: Path = Path("runs")  # where such folders are made
-
-    @property
-    def sized(self) -> bool:
-        """Whether two objects that differ only in size are different to the model."""
-        return False
-
-    def backbone_name(self) -> str:
-        return self.backbone or ("small" if self.data.partition("+")[0] == "demo" else "ulip2")
+    out: str | Path | None = None  # the folder for the results; by default one in --out-root
+    out_root: str | Path = "runs"  # where such folders are made
+    code: str | None = None  # a name for the code; a finished evaluation is reused only under the same one
 
 
-@dataclass(frozen=True, kw_only=True)
-class Training(Experiment):
-    """Which shots are drawn."""
+def from_keywords[Settings](kind: type[Settings], keywords: dict[str, Any], caller: str) -> Settings:
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    if strays := keywords.keys() - {*names}:
+        raise UserError(f"{caller} takes no {', '.join(sorted(strays))}. Its keywords are {', '.join(names)}.")
+    return kind(**keywords)
 
-    recipe: str
-    shots: int
-    seed: int
+
+def given(settings: Any) -> dict[str, Any]:
+    """Those of a command's settings that the user gave, and that a config has too."""
+    values = {field.name: getattr(settings, field.name, None) for field in fields(Config)}
+    return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
+def checked[Settings: Config](config: Settings, **changes: Any) -> Settings:
+    """The config with these changes and its paths as text, if every value is possible."""
+    values = {field.name: getattr(config, field.name) for field in fields(config)} | changes
+    for field in fields(config):
+        value, flag = values[field.name], "--" + field.name.replace("_", "-")
+        choices = _choices(field.type)
+        if choices and value not in (*choices, field.default):
+            raise UserError(f"{flag} cannot be {value!r}. Choose from {', '.join(map(str, choices))}.")
+        low, high = LIMITS.get(field.name, (None, math.inf))
+        if low is not None and value is not None and not (low <= value <= high and math.isfinite(value)):
+            span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise UserError(f"{flag} cannot be {value}. Give a number {span}.")
+    return replace(config, **{name: str(each) if isinstance(each, Path) else each for name, each in values.items()})
+
+
+def _choices(kind: Any) -> list[str]:
+    """Of a Literal, which may be optional."""
+    return [each for part in get_args(kind) for each in ([part] if isinstance(part, str) else _choices(part))]
+
+
+def as_json(config: Config) -> dict[str, Any]:
+    """A field of a user's own that JSON cannot hold, such as a function, is given by its repr."""
+    return json.loads(json.dumps({field.name: getattr(config, field.name) for field in fields(config)}, default=repr))
+
+
+def changed(config: Config) -> dict[str, Any]:
+    """The settings that differ from their recipe's defaults, less those that only say where and by what code."""
+    names = [field.name for field in fields(config) if getattr(config, field.name) != field.default]
+    return {name: value for name, value in as_json(config).items() if name in names and name not in {*PLACES, "code"}}
+
+
+def backbone_name(backbone: str | None, data: str = "") -> str:
+    return backbone or ("tiny" if data.partition("+")[0] == "demo" else "ulip2")

@@ -7,13 +7,10 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
 from .errors import UserError
-
-T = TypeVar("T")
 
 
 def cache_dir() -> Path:
@@ -63,7 +60,7 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor], **metadata: str)
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def cached(
+def cached[T](
     paths: Sequence[Path],
     read: Callable[[Path], T],
     compute: Callable[[list[int]], Iterable[T]],
@@ -95,9 +92,7 @@ def remembered(what: str, files: Sequence[Path], compute: Callable[[], str]) -> 
     stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
     path = cache_dir() / "digests" / digest(what, stamps)
     try:
-        return cached([path], read, lambda _: [compute()], lambda to, value: to.write_text(f"{value} {digest(value)}"))[
-            0
-        ]
+        return cached([path], read, lambda _: [compute()], lambda to, it: to.write_text(f"{it} {digest(it)}"))[0]
     except OSError:  # a cache that cannot be written only costs time
         return compute()
 

@@ -1,6 +1,7 @@
 """The picture of each shot: shipped, cached, or rendered now."""
 
 import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -15,7 +16,6 @@ from torch import Tensor
 
 from ..harness.backbones import Backbone
 from ..harness.errors import UserError
-from ..harness.fingerprints import fingerprint
 from ..harness.storage import cache_dir, cached, digest
 from ..harness.terminal import progress
 from . import builtin, scene, surface
@@ -24,16 +24,10 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 SHIPPED = Path(__file__).parent / "demo"
-SOURCES = [
-    Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in ("blender", "builtin", "scene", "surface")
-]
+SOURCES = [Path(__file__).with_name(f"{name}.py") for name in ("blender", "builtin", "scene", "surface")]
+IDENTITY = digest([path.read_text("utf-8") for path in SOURCES])  # in every picture's name, so that none goes stale
 
 Job = tuple[Tensor, int]  # a cloud (n, 3), and a camera
-
-
-def identity() -> str:
-    """Of the renderers' code. It is part of every picture's name, so an edit leaves none stale."""
-    return digest(*map(fingerprint, SOURCES))
 
 
 def cameras_of(cloud: Tensor, count: int) -> list[int]:
@@ -43,13 +37,13 @@ def cameras_of(cloud: Tensor, count: int) -> list[int]:
 
 
 def name_of(cloud: Tensor, camera: int, renderer: str) -> str:
-    return f"{digest(renderer, identity(), cloud, camera)}.png"
+    return f"{digest(renderer, IDENTITY, cloud, camera)}.png"
 
 
 def embeddings(clouds: Sequence[np.ndarray], count: int, renderer: str, backbone: Backbone) -> Tensor:
     """z_I of `count` pictures of each cloud. -> (S, R, D)"""
     pictures = renders_of(list(map(torch.from_numpy, clouds)), count, renderer)
-    return backbone.towers.encode_image(pictures, backbone.engine.quick).unflatten(0, (len(clouds), count))
+    return backbone.towers.encode_image(pictures, backbone.quick).unflatten(0, (len(clouds), count))
 
 
 def renders_of(clouds: Sequence[Tensor], count: int, renderer: str = "builtin") -> list["Image"]:
@@ -83,7 +77,7 @@ def _with_blender(jobs: list[Job]) -> Iterator[np.ndarray]:
 
     if not (blender := shutil.which("blender")):
         raise UserError("--renderer blender needs `blender` on the PATH. Install it, or leave the flag out.")
-    for some in (jobs[start : start + 32] for start in range(0, len(jobs), 32)):
+    for some in itertools.batched(jobs, 32):
         with tempfile.TemporaryDirectory() as folder:
             files = [Path(folder, f"{index}.json") for index in range(len(some))]
             for file, (cloud, camera) in zip(files, some, strict=True):

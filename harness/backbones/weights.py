@@ -1,18 +1,17 @@
 """Where each backbone's files are, and what is loaded from them."""
 
 import json
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from refine3d import Encoder, PointBERT
+
 from .. import devices, hub
 from ..errors import UserError
-from ..settings import Source
 from ..storage import digest_tensors, read_tensors, remembered, write_tensors
 from . import checkpoints
 from .towers import SlipTowers, Towers, big_clip, openai_clip
@@ -30,8 +29,7 @@ RELEASED = {
 }
 SLIP = ("auniquesun/Point-PRC", "pretrained-weights/ulip", "slip_base_100ep.pt")
 NAMES = (*RELEASED, *BUNDLED)
-
-Module = TypeVar("Module", bound=nn.Module)
+ENCODERS: dict[str, type[Encoder]] = {"PointBERT": PointBERT}
 
 
 @dataclass
@@ -42,12 +40,10 @@ class Backbone:
     shape: dict[str, int]  # its arguments
     state: dict[str, Tensor]
     towers: Towers
-    engine: devices.Engine
+    device: torch.device
+    precision: str  # for testing
+    quick: str  # for training, which is most of the work and needs few digits
     points: int = 1024  # how many it expects in a cloud
-
-    @property
-    def device(self) -> torch.device:
-        return self.engine.device
 
     @cached_property
     def encoder_identity(self) -> str:
@@ -61,12 +57,12 @@ class Backbone:
     def _digest(self, *context: object) -> str:
         return remembered(str(context), [self.path], lambda: digest_tensors(self.state, *context))
 
-    def build(self, encoders: Mapping[str, Callable[..., Module]], tuned: dict[str, Tensor] | None = None) -> Module:
+    def build(self, tuned: dict[str, Tensor] | None = None) -> Encoder:
         """A frozen encoder. Every one of its tensors is loaded, and none of the checkpoint's is left over."""
-        if self.architecture not in encoders:
+        if self.architecture not in ENCODERS:
             raise UserError(f"{self.name} needs the encoder {self.architecture!r}. Add it to refine3d.ENCODERS.")
         with torch.random.fork_rng(devices=[]):
-            encoder = encoders[self.architecture](**self.shape)
+            encoder = ENCODERS[self.architecture](**self.shape)
         try:
             encoder.load_state_dict(self.state | (tuned or {}))
         except RuntimeError as error:
@@ -75,34 +71,32 @@ class Backbone:
         return encoder.to(self.device).eval().requires_grad_(False)
 
 
-def open_backbone(name: str, source: Source) -> Backbone:
-    device = devices.pick(source.device)
+def open_backbone(name: str, data_root: Path, where: str, precision: str) -> Backbone:
+    ours = name in BUNDLED or name.endswith(".safetensors")
+    device = devices.pick(where, heavy=not ours)
     devices.keep_freed_memory()
     if name in NAMES:
-        path = BUNDLED.get(name) or _fetch(RELEASED[name], source.data_root)
+        path = BUNDLED.get(name) or _fetch(RELEASED[name], data_root)
     elif (path := Path(name).expanduser().resolve()).is_file():
         name = str(path)
     else:
         raise UserError(f"{name!r} is neither a checkpoint file nor a backbone. Those are {', '.join(NAMES)}.")
-    ours = path.suffix == ".safetensors"
-    quick = devices.quickest_precision(device) if source.precision == "auto" else source.precision
+    quick = devices.quickest_precision(device) if precision == "auto" else precision
     # Small encoders are fast on any CPU, so there they give the same answer on all.
-    engine = devices.Engine(
-        device, "fp32" if ours and device.type == "cpu" and source.precision == "auto" else quick, quick
-    )
+    engine = device, "fp32" if ours and device.type == "cpu" and precision == "auto" else quick, quick
 
     if ours:
         state, metadata = read_tensors(path)
         if "shape" not in metadata:
             raise UserError(f"{path} is not a backbone. For a tuned model, name its folder with --run.")
         architecture, shape = metadata.get("encoder", "PointBERT"), json.loads(metadata["shape"])
-        return Backbone(name, path, architecture, shape, checkpoints.widened(state), openai_clip(device), engine)
+        return Backbone(name, path, architecture, shape, checkpoints.widened(state), openai_clip(device), *engine)
 
     checkpoint = checkpoints.read_checkpoint(path)
     state = checkpoints.point_encoder(checkpoint, path)
     shape = checkpoints.shape_of(state, path)
     if shape["dim"] == 1280:
-        return Backbone(name, path, "PointBERT", shape, state, big_clip(device, quick), engine, points=10_000)
+        return Backbone(name, path, "PointBERT", shape, state, big_clip(device, quick), *engine, points=10_000)
     if shape["dim"] != 512:
         raise UserError(f"{path} embeds in {shape['dim']} dimensions. ULIP's checkpoints use 512 or 1280.")
 
@@ -111,9 +105,9 @@ def open_backbone(name: str, source: Source) -> Backbone:
         if len(checkpoints.towers_in(checkpoint)) >= checkpoints.TOWER_TENSORS:
             return [path]
         beside = path.with_name(SLIP[2])
-        return [beside if beside.exists() else _fetch(SLIP, source.data_root), path]
+        return [beside if beside.exists() else _fetch(SLIP, data_root), path]
 
-    return Backbone(name, path, "PointBERT", shape, state, SlipTowers(tower_files, device), engine)
+    return Backbone(name, path, "PointBERT", shape, state, SlipTowers(tower_files, device), *engine)
 
 
 def save_backbone(path: Path, encoder: nn.Module, shape: dict[str, int]) -> None:

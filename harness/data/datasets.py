@@ -35,6 +35,7 @@ class Split:
     official: bool = False  # it is the whole published split, so published figures can stand beside ours
     uncut: Clouds | None = None  # where the source stores more points than `clouds` gives
     files: Sequence[Cloud] | None = None  # of a user's own folder: all that is known of each
+    groups: Sequence[str | None] | None = None  # and the object or patient that each is a scan of
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -72,41 +73,41 @@ class Dataset(ABC):
         """None where the data has no such split."""
 
 
-def is_own_folder(name: str) -> bool:
+def is_own(name: str) -> bool:
     """A data set's name wins over a folder of the same name."""
     if folders.is_own(name):
         return name not in (*BENCHMARKS, "demo")
-    return "+" in name and is_own_folder(name.rpartition("+")[0])
+    return "+" in name and is_own(name.rpartition("+")[0])
 
 
 def open_dataset(
     name: str,
-    root: Path,
+    root: str | Path,
     points: int,
-    up: str | None = None,
-    peer_axes: bool = False,
     files: Handling | None = None,
+    peer_axes: bool = False,
     sized: bool = False,
 ) -> Dataset:
-    """`up` overrides the axis that the data is taken to have up. `peer_axes` handles axes as Point-PRC does.
+    """`files` says how to treat a user's own, and its `up` overrides a benchmark's axis too.
 
-    `files` says how to treat those of a user's own folder, and `sized` whether size alone tells two of them apart.
+    `peer_axes` handles axes as Point-PRC does, and `sized` says whether size alone tells two shapes apart.
     """
-    if points < 1:
-        raise UserError(f"A cloud cannot have {points} points. Ask for 1024, for example.")
+    files = files or Handling()
+    if name in (*BENCHMARKS, "demo") and files.up == "any":
+        raise UserError(f"The shapes of {name} are used as they stand. --up any is for your own files.")
     if name in BENCHMARKS:
-        return _Benchmark(name, Path(root).expanduser(), points, up, peer_axes)
+        return _Benchmark(name, Path(root).expanduser(), points, files.up, peer_axes)
     if name == "demo":
-        return _Demo(points, up)
+        return _Demo(points, files.up)
     if folders.is_own(name):
-        return _Own(name, points, files or Handling(up), sized)
+        return Own(name, lambda: OwnFiles(folders.read_listing(Path(name).expanduser()), points, files, sized))
     clean, _, kind = name.rpartition("+")
     if clean and kind in corruptions.CORRUPTIONS:
         cut = min(points, corruptions.POINTS)
-        versions = {count: open_dataset(clean, root, count, up, peer_axes, files, sized) for count in (points, cut)}
+        versions = {count: open_dataset(clean, root, count, files, peer_axes, sized) for count in (points, cut)}
         return _Corrupted(versions[points], versions[cut], kind, points)
     raise UserError(
-        f"{name!r} is neither a folder nor a data set. The data sets are demo, {', '.join(BENCHMARKS)}. "
+        f"--data {name!r} is neither a folder, a table nor a data set. Those are demo, {', '.join(BENCHMARKS)}. "
         f"Any of them takes a corruption: +{', +'.join(corruptions.CORRUPTIONS)}."
     )
 
@@ -174,13 +175,13 @@ class _Demo(Dataset):
         )
 
 
-class _Own(Dataset):
-    def __init__(self, name: str, points: int, handling: Handling, sized: bool) -> None:
-        self.name, self.options = name, (points, handling, sized)
+class Own(Dataset):
+    def __init__(self, name: str, read: Callable[[], OwnFiles]) -> None:
+        self.name, self.read = name, read
 
     @cached_property
     def own(self) -> OwnFiles:
-        return OwnFiles(folders.read_listing(Path(self.name).expanduser()), *self.options)
+        return self.read()
 
     @property
     def classes(self) -> list[str]:
@@ -196,6 +197,7 @@ class _Own(Dataset):
             lambda indices: [clouds[i].points for i in indices],
             uncut=lambda indices: self.own.dense([entries[i] for i in indices], DENSE),
             files=clouds,
+            groups=[entry.group for entry in entries],
         )
 
 
@@ -227,7 +229,7 @@ class _Corrupted(Dataset):
         def clouds(indices: Sequence[int]) -> list[np.ndarray]:
             return list(map(corrupt, split.clouds(indices), indices))
 
-        return Split(split.labels, split.ids, clouds, files=split.files)
+        return replace(split, clouds=clouds, official=False, uncut=None)
 
 
 def _normalized(xyz: np.ndarray, count: int) -> np.ndarray:

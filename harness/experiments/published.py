@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 SCORES = ("base", "new", "hm", "all")
+UNSTATED = {"peer_axes", "renderer", "precision"}
 
 
 @cache
@@ -23,8 +24,8 @@ def _setting(row: dict[str, str]) -> dict[str, Any]:
 
 
 def figures(results: dict[str, Any]) -> dict[str, float] | None:
-    """None unless backbone, data, protocol and every setting are the paper's. It does not state its axes."""
-    setting = {name: value for name, value in results["setting"].items() if name != "peer_axes"}
+    """None unless backbone, data, protocol and every setting are the paper's. It leaves UNSTATED open."""
+    setting = {key: value for key, value in results["setting"].items() if key.removeprefix("trained_") not in UNSTATED}
     if setting.pop("trained_protocol", setting["protocol"]) != setting["protocol"] or not results["official"]:
         return None
     if setting.get("trained_on") == setting["data"]:

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from .. import devices
+from .. import api, devices, settings
 from ..backbones.weights import RELEASED
 from ..data.benchmarks import BENCHMARKS
 from ..errors import UserError, message
-from ..settings import Training
+from ..recipes import Recipe
 from ..storage import digest, write_text
 from ..terminal import say
-from .commands import Command
+from .flags import parse, parse_training
 from .report import PLANS, report
 
 
@@ -30,7 +30,7 @@ class Job:
     """One training, and the evaluations that need it. Each has a name within the sweep."""
 
     flags: list[str]
-    config: Training
+    config: Recipe
     evaluations: dict[str, list[str]] = field(default_factory=dict)
 
 
@@ -47,11 +47,12 @@ class Sweep:
 
     out: Path = Path("runs")
     yes: bool = False  # go ahead with full-size backbones on a CPU
+    code: str | None = None  # a name for the code, so that finished runs survive an edit that changes no result
 
-    def run(self, commands: dict[str, Command], listing: str) -> None:
-        jobs, cells = _plan(commands["train"], listing)
+    def run(self, listing: str) -> None:
+        jobs, cells = _plan(listing)
         rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        full_size = [job.config for job in jobs.values() if job.config.backbone_name() in RELEASED]
+        full_size = [job.config for job in jobs.values() if _backbone(job.config) in RELEASED]
         if full_size and not self.yes and devices.pick(full_size[0].device).type == "cpu":
             raise UserError("There is no GPU. To go ahead on the CPU, set YES=1. For a quick look, set BACKBONE=small.")
         if processes > 1:
@@ -61,7 +62,7 @@ class Sweep:
         outcomes: dict[str, Path | str] = {}
         for number, name in list(enumerate(jobs, 1))[rank::processes]:
             say(f"Training {number} of {len(jobs)}")
-            outcomes |= self._do(commands, name, jobs[name])
+            outcomes |= self._do(name, jobs[name])
             if rank == 0:
                 self._write_plans(cells, outcomes)
         if processes > 1:
@@ -75,13 +76,15 @@ class Sweep:
             if failures := [outcome for outcome in outcomes.values() if isinstance(outcome, str)]:
                 raise UserError("\n".join([f"{len(failures)} runs failed:", *failures]))
 
-    def _do(self, commands: dict[str, Command], name: str, job: Job) -> Iterator[tuple[str, Path | str]]:
+    def _do(self, name: str, job: Job) -> Iterator[tuple[str, Path | str]]:
         """Each run's folder, or how it failed. `train` and `eval` themselves know a run that is already done."""
 
         def attempt(command: str, flags: list[str]) -> Path | str:
-            flags = [*flags, f"--out-root={self.out}"]
+            flags = [*([f"--code={self.code}"] if self.code else []), *flags, f"--out-root={self.out}"]
             try:
-                return Path((commands[command].function(commands[command].parse(command, flags)) or {})["folder"])
+                if command == "train":
+                    return Path(api.train(parse_training(flags))["folder"])
+                return Path(api.evaluate(parse(api.Evaluation, command, flags))["folder"])
             except (Exception, SystemExit) as error:  # whatever one run dies of, the others still get their turn
                 say(f"failed: {message(error) or traceback.format_exc()}")
                 return f"  refine3d {command} {shlex.join(flags)}\n    {message(error) or error}"
@@ -99,19 +102,16 @@ class Sweep:
             write_text(self.out / PLANS / f"{table}.json", json.dumps(plan, indent=1))
 
 
-def _plan(train: Command, listing: str) -> tuple[dict[str, Job], list[Cell]]:
+def _plan(listing: str) -> tuple[dict[str, Job], list[Cell]]:
     """The distinct jobs, and the cells of the tables."""
     jobs: dict[str, Job] = {}
     cells = []
     for line in filter(str.strip, listing.splitlines()):
         table, row, column, *flags = _words(line)
         cut = flags.index("then") if "then" in flags else len(flags)
-        config, testing = train.parse("train", flags[:cut]), flags[cut + 1 :]
+        config, testing = parse_training(flags[:cut]), flags[cut + 1 :]
         job = jobs.setdefault(name := _meaning(config), Job(flags[:cut], config))
-        if (
-            testing
-            and (tested := train.parse("train", [*flags[:cut], f"--recipe={config.recipe}", *testing])) != config
-        ):
+        if testing and (tested := parse_training([*flags[:cut], f"--recipe={config.recipe}", *testing])) != config:
             same = [f"--{key}={getattr(config, key)}" for key in ("data", "device", "split", "precision")]
             job.evaluations[name := name + _meaning(tested)] = [*same, *testing]
         cells.append((table, row, column, name))
@@ -137,7 +137,13 @@ def _words(line: str) -> list[str]:
     return words
 
 
-def _meaning(config: Training) -> str:
+def _meaning(config: Recipe) -> str:
     """What two lists of flags share if they ask for the same run, so that two processes never take it up at once."""
     protocol = config.protocol or (BENCHMARKS[config.data].protocol if config.data in BENCHMARKS else None)
-    return digest(config.changed() | {"protocol": protocol, "backbone": config.backbone_name()}, str(config.data_root))
+    asked = {"protocol": protocol, "backbone": _backbone(config), "recipe": config.recipe}
+    asked |= {"points": config.points or (10_000 if asked["backbone"] == "ulip2-rgb" else 1024)}
+    return digest(settings.changed(config) | asked, str(config.data_root))
+
+
+def _backbone(config: Recipe) -> str:
+    return settings.backbone_name(config.backbone, config.data)

@@ -3,14 +3,20 @@
 It goes by the untuned encoder. Tuning draws the shots together, so they would set a line that new objects miss.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-DOUBTED = 0.08  # the share of a run's own kinds that may be called unknown
+from ..data.task import Objects
+from ..recipes.plus import log_sizes
+
+DEVIATIONS = 1.8  # of the shots' own cosines, below their mean. A quantile of so few would be far less steady.
+OTHER_SIZE = math.log(1.5)  # from that of every shot
 
 
-def fit(z: Tensor, labels: Tensor) -> dict[str, Tensor]:
+def fit(z: Tensor, labels: Tensor, sized: Objects | None) -> dict[str, Tensor]:
     """From the shots' embeddings (S, D): each class's mean, and the least cosine to one that counts as known."""
     members = F.one_hot(labels.unique(return_inverse=True)[1]).float()  # (S, C)
     sums = members.T @ z
@@ -18,8 +24,15 @@ def fit(z: Tensor, labels: Tensor) -> dict[str, Tensor]:
     # Each shot is judged as a stranger would be, by the mean of the others.
     own = (z * F.normalize(members @ sums - z, dim=1)).sum(1, keepdim=True)
     nearest = torch.where(members > 0, own, z @ means.T).amax(1)
-    return {"means": means, "threshold": nearest.quantile(DOUBTED, interpolation="lower")}
+    known = {"means": means, "threshold": nearest.mean() - DEVIATIONS * nearest.std(correction=0)}
+    return known | ({"sizes": log_sizes(*sized, True)[:, 0].cpu()} if sized else {})
 
 
-def unknown(z: Tensor, known: dict[str, Tensor]) -> Tensor:
-    return (z @ known["means"].T).amax(1) < known["threshold"]
+def unknown(z: Tensor, objects: Objects, known: dict[str, Tensor]) -> list[bool]:
+    """Only a run that kept a record of its shots can tell."""
+    if not known:
+        return [False] * len(z)
+    strange = (z.cpu() @ known["means"].T).amax(1) < known["threshold"]
+    if "sizes" in known:
+        strange |= (log_sizes(*objects, True)[:, :1].cpu() - known["sizes"]).abs().amin(1) > OTHER_SIZE
+    return strange.tolist()

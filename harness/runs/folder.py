@@ -1,32 +1,38 @@
-"""The files of a run's folder, and how a finished one is opened again.
+"""The files of a run's folder: claiming one, writing it, and reading it again.
 
 results.json is written last, so a folder that has one is finished.
 """
 
+import hashlib
 import json
-import re
-from dataclasses import dataclass, fields
-from functools import cached_property
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ..backbones import NAMES, Backbone, open_backbone
-from ..clouds import Handling
-from ..data.datasets import open_dataset
-from ..data.task import Past
-from ..errors import UserError
-from ..settings import Experiment, Source
-from ..storage import digest_tensors, read_tensors
-from . import format1
+import refine3d
 
-FORMAT = 2
+from ..errors import UserError
+from ..storage import atomic, digest, digest_tensors, read_tensors, write_tensors, write_text
+from ..terminal import say
+from . import earlier
+from .journal import read_progress
+from .predictions import Rows
+
+FORMAT = 3
 RESULTS, PROGRESS, PREDICTIONS = "results.json", "progress.pt", "predictions.csv"
 SUMMARY, CODE = "summary.png", "method.py"
-TENSORS = {"tuned": "tuned.safetensors", "classes": "classes.safetensors"}  # by the name of each one's hash
-EXTRAS = "head"  # how the keys start that are not the encoder's
+TENSORS = {name: f"{name}.safetensors" for name in ("tuned", "learned", "classes")}  # by the name of each one's hash
+FILES = (*TENSORS.values(), PREDICTIONS, SUMMARY, CODE, PROGRESS, RESULTS)
+MARK = ".refine3d"  # says that files of those names are a run's, even if all that describes the run is damaged
+EARLIER = "earlier"  # the sub-folder for what the folder held before
+SOURCE = Path(refine3d.__file__).read_text(encoding="utf-8")  # now: it may be edited while this process trains
+
 Results = dict[str, Any]
+Tensors = dict[str, dict[str, Tensor]]  # by the names in TENSORS
 
 
 def read_results(folder: Path) -> Results:
@@ -38,116 +44,117 @@ def read_results(folder: Path) -> Results:
         results = json.loads(path.read_text(encoding="utf-8"))
         if results["format"] > FORMAT:
             raise UserError(f"{path} has format {results['format']}, from a later ReFine3D. Upgrade to open it.")
-        return format1.migrated(results) if results["format"] == 1 else results
+        return results if results["format"] == FORMAT else earlier.migrated(results)
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged, or ReFine3D did not write it: {error!r}") from error
+        raise Damaged(f"{path} is damaged, or ReFine3D did not write it: {error!r}") from error
+
+
+class Damaged(UserError):
+    pass
 
 
 def hash_of(tensors: dict[str, Tensor]) -> str:
     return digest_tensors(tensors, sorted(tensors))
 
 
-def read_checked(folder: Path, results: Results) -> dict[str, dict[str, Tensor]]:
+def read_checked(folder: Path, results: Results) -> Tensors:
     """Each file of tensors that the run has."""
     files = {name: read_tensors(folder / file)[0] for name, file in TENSORS.items() if name in results["hashes"]}
     for name, tensors in files.items():
         if hash_of(tensors) != results["hashes"][name]:
-            raise UserError(
-                f"{folder / TENSORS[name]} is not the file that this run wrote. Restore it, or train again."
-            )
+            raise Damaged(f"{folder / TENSORS[name]} is not the file that this run wrote. Restore it, or train again.")
     return files
 
 
-@dataclass
-class Saved:
-    """What tuning left."""
+@contextmanager
+def claimed(folder: Path, about: Results) -> Iterator[Results | None]:
+    """Hold the folder for the run that `about` describes. Gives that run's results if they are there already."""
+    from filelock import FileLock, Timeout
 
-    results: Results
-    tuned: dict[str, Tensor]  # the encoder's tensors that differ from the backbone's
-    extras: dict[str, Tensor]  # whatever else the recipe learned
-    known: dict[str, Tensor]  # about the classes and the shots: see `Run.keep`
-
-    @property
-    def recipe(self) -> str:
-        return self.results["config"]["recipe"]
-
-    @property
-    def classes(self) -> list[str]:
-        return list(self.results["prompts"])
-
-    @cached_property
-    def past(self) -> Past:
-        results, signatures = self.results, self.known.get("signatures")
-        return Past(
-            results["config"]["prompts"],
-            results["prompt_list"],
-            results["prompts"],
-            Handling(**results["handling"]),
-            results["shots"]["ids"],
-            None if signatures is None else signatures.numpy(),
-            sized=results["sized"],
-        )
-
-    def frozen_blocks(self, depth: int) -> int | None:
-        """How many blocks come before the first that tuning changed. None if it changed anything but blocks."""
-        blocks = [re.match(r"blocks\.(\d+)\.", key) for key in self.tuned]
-        return min((int(block[1]) for block in blocks if block), default=depth) if all(blocks) else None
-
-    def defaults(self, kind: type[Source]) -> dict[str, Any]:
-        return _inherited(self.results, kind)
+    if not ((folder / MARK).exists() or _held(folder)) and (theirs := _present(folder)):
+        raise UserError(f"{folder} has a {theirs[0]} of your own, which a run would replace. Choose another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+        except Timeout as error:
+            raise UserError(f"Another process is writing to {folder}. Wait, or choose another --out.") from error
+        yield _made_ready(folder, about)
+        (folder / PROGRESS).unlink(missing_ok=True)
 
 
-def _inherited(results: Results, kind: type[Source]) -> dict[str, Any]:
-    own = {"backbone", "device", "precision", "data", "split", "out", "out_root", "run", "up"}
-    names = {field.name for field in fields(kind)} - own
-    return {name: value for name, value in results["config"].items() if name in names}
+def _present(folder: Path) -> list[str]:
+    return [name for name in FILES if (folder / name).exists()]
 
 
-@dataclass(frozen=True, kw_only=True)
-class FromRun(Source):
-    run: Path | None = None  # a folder that `train` wrote; its settings become the defaults
-
-    def __post_init__(self) -> None:
-        if self.run is not None:
-            results = read_results(Path(self.run))
-            defaults, trained_on = _inherited(results, type(self)), Path(results["config"]["data"])
-            if data := vars(self).get("data"):  # what describes the run's data carries over only to the same data
-                if Path(data) != trained_on:
-                    defaults["protocol"] = "all-classes"
-                if trained_on in (Path(data), Path(str(data).rpartition("+")[0])):
-                    defaults["up"] = results["config"]["up"]
-            self._fill(defaults)
-        super().__post_init__()
+def _held(folder: Path) -> Results | None:
+    """What describes the run in the folder, finished or not."""
+    with suppress(Damaged):
+        held = read_results(folder) if (folder / RESULTS).exists() else read_progress(folder / PROGRESS)
+        return held if held and "identity" in held else None
+    return None
 
 
-def open_source(source: str | Path | Source, **options: Any) -> tuple[Backbone, Saved | None]:
-    if not isinstance(source, Source):
-        is_run = str(source) not in NAMES and Path(source).is_dir()
-        source = FromRun(run=Path(source), **options) if is_run else FromRun(backbone=str(source), **options)
-    if isinstance(source, Experiment):  # a mistyped name is worth knowing before any download
-        open_dataset(source.data, source.data_root, source.points)
-    if not (isinstance(source, FromRun) and source.run):
-        return open_backbone(source.backbone_name(), source), None
-    results = read_results(source.run)
-    if "shots" not in results:
-        raise UserError(f"{source.run} holds an evaluation, not a tuned model. Name a folder that `train` wrote.")
-    files, hashes = read_checked(source.run, results), results["hashes"]
-    backbone = open_backbone(source.backbone or results["backbone"], source)
-    # The towers may be a large download, so they are checked only once a new name needs them.
-    if not (
-        backbone.encoder_identity == hashes["encoder"]
-        if "encoder" in hashes
-        else backbone.identity == hashes["backbone"]
-    ):
-        raise UserError(
-            f"{source.run} was tuned from other weights than those of {backbone.name}. "
-            f"Name its own with --backbone; they were at {results['backbone']}."
-        )
-    tuned, known = files["tuned"], files.get("classes", {})
-    extras = {key: tuned.pop(key) for key in list(tuned) if key.partition(".")[0] == EXTRAS}
-    if known:
-        sentences = [sentence for group in results["prompts"].values() for sentence in group]
-        backbone.towers.known = dict(zip(sentences, known["sentences"], strict=True))
-        backbone.towers.expected = hashes["towers"]
-    extras = format1.head(extras) if results["format"] == 1 else extras
-    return backbone, Saved(results, tuned, {key: each.to(backbone.device) for key, each in extras.items()}, known)
+def _made_ready(folder: Path, about: Results) -> Results | None:
+    held, finished = _held(folder), (folder / RESULTS).exists()
+    same = held and held["identity"] == about["identity"]
+    damaged = not held or ("checksum" in held and held["checksum"] != _checksum(folder, held))
+    if same and finished and not damaged:
+        say(f"{folder} already holds this run.")
+        return held
+    if held and not same and not _same_command(held, about):
+        raise UserError(f"{folder} holds a run with other settings or other data. Choose another --out.")
+    if _present(folder) and (finished or not same):
+        what = "a run with a damaged or missing file" if damaged else "a run that may be of other code or weights"
+        say(f"{folder} held {what}. It is now in {_set_aside(folder)}.")
+    for leftover in folder.glob(".partial-*"):
+        leftover.unlink()
+    (folder / MARK).touch()
+    return None
+
+
+def _same_command(held: Results, about: Results) -> bool:
+    """Whether the user asked for the same: no other flag, and no other data. Earlier formats hashed data otherwise."""
+
+    def flags(run: Results) -> object:
+        return run["seed"], {key: value for key, value in run["setting"].items() if key not in ("precision", "data")}
+
+    if held.get("format") != FORMAT:
+        return "setting" not in held or flags(held) == flags(about)
+    return flags(held) == flags(about) and held["hashes"]["data"] == about["hashes"]["data"]
+
+
+def _set_aside(folder: Path) -> Path:
+    """Copy first and results.json last, then remove in the other order, so that a kill loses nothing."""
+    present = _present(folder)
+    target = folder / EARLIER / digest([_content(folder / name) for name in present])[:12]
+    for name in present:
+        with atomic(target / name) as scratch:
+            shutil.copyfile(folder / name, scratch)
+    for name in reversed(present):
+        (folder / name).unlink()
+    return target
+
+
+def _content(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksum(folder: Path, results: Results) -> str:
+    """Of the results and of every other file that a finished run has."""
+    files = [_content(folder / name) for name in _present(folder) if name not in (PROGRESS, RESULTS)]
+    return digest({key: value for key, value in results.items() if key != "checksum"}, files)
+
+
+def write(folder: Path, results: Results, tensors: Tensors, rows: Rows) -> None:
+    from . import plots
+
+    for name, each in tensors.items():
+        write_tensors(folder / TENSORS[name], each, refine3d=str(FORMAT))
+        results["hashes"][name] = hash_of(each)
+    rows.write(folder / PREDICTIONS)
+    plots.run_summary(results.get("loss_terms", {}), rows, list(results["classes"]), folder / SUMMARY)
+    write_text(folder / CODE, SOURCE)
+    results["checksum"] = _checksum(folder, results)
+    write_text(folder / RESULTS, json.dumps(results, indent=1) + "\n")

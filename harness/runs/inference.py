@@ -1,8 +1,7 @@
-"""What `predict` and `embed` take in, and the record that is made of each answer."""
+"""What `predict`, `embed` and `fit` take in, and the record that is made of each answer."""
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,41 +9,22 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import Dataset
+
+from refine3d import Config
 
 from .. import settings
-from ..clouds import Cloud, prepare_all
+from ..clouds import Cloud, Handling, prepare_all
 from ..clouds.formats import SUFFIXES
 from ..clouds.sampling import GREY
 from ..data import prompts
 from ..data.folders import files_in, is_shape
-from ..data.task import Objects, handling_of, sentences_for
+from ..data.task import Objects, Past, sentences_for
 from ..errors import UserError
 from ..terminal import progress, say
-from . import familiarity
-from .folder import FromRun, Saved
 
 TOP, BATCH = 5, 256
 NEARLY = 0.1  # how far a part or a noisy copy of a normalised cloud may be from centred and of radius 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Files(FromRun, settings.Reading):
-    files: tuple[Path, ...]  # clouds or meshes, or folders of them
-
-
-@dataclass(frozen=True, kw_only=True)
-class Labelling(Files, settings.Naming):
-    classes: str | None = None  # names with commas between them; by default the run's, or ModelNet40's
-    json: bool = False  # print one JSON object a line
-    csv: bool = False  # print a table, with each object's centre and size in the file's own coordinates
-    pictures: Path | None = None  # a folder for a picture of each cloud as the model sees it, with the top classes
-
-
-@dataclass(frozen=True, kw_only=True)
-class Embedding(Files):
-    """Write one unit-length embedding for each file, in the files' order."""
-
-    out: Path = Path("embeddings.npy")
 
 
 def checked(clouds: Tensor, device: torch.device) -> Tensor:
@@ -69,22 +49,22 @@ def checked(clouds: Tensor, device: torch.device) -> Tensor:
     return torch.cat([xyz, rgb], dim=2).float().to(device)
 
 
-def classes_and_prompts(config: Labelling, run: Saved | None) -> tuple[list[str], list[list[str]]]:
-    if config.classes is not None:
-        given = config.classes.split(",") if isinstance(config.classes, str) else config.classes
-        classes = [name.strip() for name in given if name.strip()]
-    elif run:
-        classes = run.classes
+def classes_and_prompts(given: Any, config: Config, past: Past | None) -> tuple[list[str], list[list[str]]]:
+    if given is not None:
+        names = given.split(",") if isinstance(given, str) else map(str, given)
+        classes = [name.strip() for name in names if name.strip()]
+    elif past:
+        classes = list(past.sentences)
     else:
         file = Path(config.prompts)
         classes = list(prompts.read_prompts(file if file.is_file() else prompts.SHIPPED / "modelnet40.json"))
-    known = {prompts.key(name): name for name in run.classes} if run else {}
+    known = {prompts.key(name): name for name in past.sentences} if past else {}
     classes = [known.get(prompts.key(name), name) for name in classes]
     if len(set(map(prompts.key, classes))) < max(2, len(classes)):
         raise UserError("--classes needs two or more different names with commas between them, such as chair,table.")
     # Shipped sentences are for the shipped list as a whole: among other names, their synonyms could name a rival.
-    shipped = run.past.prompt_list if run else "modelnet40" if config.classes is None else None
-    sentences = sentences_for(classes, shipped, config, run.past if run else None)
+    shipped = past.prompt_list if past else "modelnet40" if given is None else None
+    sentences = sentences_for(classes, shipped, config.prompts, past)
     return classes, [each[: config.prompts_per_class] for each in sentences]
 
 
@@ -101,11 +81,11 @@ class Reader:
     A bad one raises a UserError. In a `with` block it is reported and costs no other its result, and the status is 1.
     """
 
-    def __init__(self, shapes: Sequence[Any], config: settings.Reading, run: Saved | None) -> None:
+    def __init__(self, shapes: Sequence[Any], points: int, handling: Handling) -> None:
         if isinstance(shapes, str | os.PathLike) or getattr(shapes, "ndim", None) == 2:
             shapes = [shapes]
-        self.points, self.handling = config.points, handling_of(config, run.past if run else None)
-        self.sources = [source for shape in shapes for source in _sources(shape)]
+        self.points, self.handling = points, handling
+        self.sources = [source for shape in shapes for source in _within(source_of(shape))]
         self.failed: int | None = None
         if not self.sources:
             raise UserError(f"No files to read. Name some, or a folder that holds {' '.join(sorted(SUFFIXES))}.")
@@ -137,16 +117,35 @@ class Reader:
             raise SystemExit(1)
 
 
-def _sources(shape: Any) -> list[Path | np.ndarray]:
-    if not isinstance(shape, str | os.PathLike):
-        return [shape.detach().cpu().double().numpy() if isinstance(shape, Tensor) else np.asarray(shape)]
-    path = Path(shape)
-    return [path / file for file in files_in(path) if is_shape(file)] if path.is_dir() else [path]
+def source_of(shape: Any) -> Path | np.ndarray:
+    if isinstance(shape, str | os.PathLike):
+        return Path(shape)
+    return shape.detach().cpu().double().numpy() if isinstance(shape, Tensor) else np.asarray(shape)
 
 
-def unknown(z_untuned: Tensor, run: Saved | None) -> list[bool]:
-    """Only a run that kept a record of its shots can tell."""
-    return familiarity.unknown(z_untuned.cpu(), run.known).tolist() if run and run.known else [False] * len(z_untuned)
+def _within(source: Path | np.ndarray) -> list[Path | np.ndarray]:
+    if isinstance(source, Path) and source.is_dir():
+        return [source / file for file in files_in(source) if is_shape(file)]
+    return [source]
+
+
+def labelled_sources(shapes: Any, labels: Any) -> tuple[list[Path | np.ndarray], list[str]]:
+    """Shapes and their classes' names. Without `labels`, the shapes are pairs, as a torch Dataset gives them."""
+    names = getattr(shapes, "classes", None)  # which a Dataset's numbers stand for
+    if isinstance(shapes, str | os.PathLike):
+        raise UserError("Give a list of files or arrays, and their labels. For a whole folder or table, use `train`.")
+    items = [shapes[place] for place in range(len(shapes))] if isinstance(shapes, Dataset | Tensor) else list(shapes)  # type: ignore[arg-type]
+    if labels is None:
+        if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
+            raise UserError("Give the labels too, or a Dataset or a list of (cloud, label) pairs.")
+        items, labels = [cloud for cloud, _ in items], [label for _, label in items]
+    labels = [label.item() if isinstance(label, Tensor | np.ndarray | np.generic) else label for label in labels]
+    if len(items) != len(labels) or not items:
+        raise UserError(f"There are {len(items)} shapes and {len(labels)} labels. Give one label for each shape.")
+    if odd := [label for label in labels if not (isinstance(label, str | int) and str(label).strip())]:
+        raise UserError(f"A label must be a class's name or a whole number, and cannot be {odd[0]!r}.")
+    labels = [names[label] if names is not None and isinstance(label, int) else label for label in labels]
+    return list(map(source_of, items)), [str(label).strip() for label in labels]
 
 
 class Labelled(NamedTuple):

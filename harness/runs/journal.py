@@ -2,18 +2,16 @@
 
 import io
 import math
-import statistics
 import time
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..backbones import Backbone
+from refine3d import Steps
+
 from ..errors import UserError
 from ..storage import atomic
 from ..terminal import progress, say
@@ -28,54 +26,42 @@ def read_progress(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 class Journal:
     """Without a path it only keeps the losses. `about` says whose progress the file holds."""
 
     def __init__(self, path: Path | None = None, about: dict[str, Any] | None = None) -> None:
         self.path, self.about = path, about or {}
-        self.losses: list[float] = []
-        self.seconds, self._started = 0.0, time.perf_counter()
-        self._bar: Any = None
+        self.losses: list[list[dict[str, float]]] = []  # of each epoch's steps, term by term
+        self.started = time.perf_counter()
 
-    @contextmanager
-    def training(self, backbone: Backbone) -> Iterator[None]:
-        backbone.towers.unload()
-        self._started = time.perf_counter()
-        with backbone.engine.training(), progress(None, "training", unit="epoch") as self._bar:
-            yield
-        self.seconds = time.perf_counter() - self._started
-
-    def resume(self, optimizer: torch.optim.Optimizer, epochs: int) -> int:
-        """Put back the weights and the optimizer's state of a killed run. Returns how many epochs it had done."""
-        saved = read_progress(self.path) if self.path else None
-        if saved:
-            self.losses, self._started = saved["losses"], self._started - saved["seconds"]
+    def epochs(self, count: int, optimizer: torch.optim.Optimizer, steps: Steps) -> Iterator[int]:
+        """`range(count)`, less the epochs that a killed run had done, whose weights and losses are put back."""
+        tuned = [parameter.detach() for group in optimizer.param_groups for parameter in group["params"]]
+        if saved := self.path and read_progress(self.path):
+            self.losses, self.started = saved["losses"], self.started - saved["seconds"]
+            steps += [{name: torch.tensor(each) for name, each in step.items()} for e in self.losses for step in e]
             optimizer.load_state_dict(saved["optimizer"])
-            for parameter, value in zip(_parameters(optimizer), saved["tuned"], strict=True):
-                parameter.data.copy_(value)
-            say(f"Resuming after epoch {saved['epochs']}.")
-        elif self.path and self.path.exists():
-            say(f"{self.path} is damaged, so training starts again.")
-        done = saved["epochs"] if saved else 0
-        if self._bar is not None:
-            self._bar.total, self._bar.n = epochs, done
-        return done
+            for parameter, value in zip(tuned, saved["tuned"], strict=True):
+                parameter.copy_(value)
+            say(f"Resuming after epoch {len(self.losses)}.")
+        done = len(self.losses)
+        for epoch in progress(range(done, count), "training", unit="epoch", initial=done, total=count):
+            first = len(steps)
+            yield epoch
+            # The losses are read only now, so that a GPU is never kept waiting.
+            self.losses.append([{name: float(term) for name, term in step.items()} for step in steps[first:]])
+            total = sum(sum(step.values()) for step in self.losses[-1])
+            if not (math.isfinite(total) and torch.stack([each.isfinite().all() for each in tuned]).all()):
+                raise UserError(f"The loss stopped being finite in epoch {epoch + 1}. Lower --lr or --momentum.")
+            if self.path:
+                state = {"tuned": tuned, "optimizer": optimizer.state_dict(), "losses": self.losses}
+                torch.save(self.about | state | {"seconds": time.perf_counter() - self.started}, file := io.BytesIO())
+                with atomic(self.path) as scratch:
+                    scratch.write_bytes(file.getbuffer())
 
-    def save(self, optimizer: torch.optim.Optimizer, epochs: int, steps: Sequence[Tensor]) -> None:
-        """The steps' losses are read only now, so that a GPU is never kept waiting."""
-        tuned, losses = [parameter.detach() for parameter in _parameters(optimizer)], torch.stack([*steps]).tolist()
-        if not (all(map(math.isfinite, losses)) and torch.stack([p.isfinite().all() for p in tuned]).all()):
-            raise UserError(f"The loss stopped being finite in epoch {epochs}. Lower --lr or --momentum.")
-        self.losses += losses
-        if self._bar is not None:
-            self._bar.set_postfix(loss=statistics.mean(losses), refresh=False)
-            self._bar.update()
-        if self.path:
-            state = {"tuned": tuned, "optimizer": optimizer.state_dict(), "epochs": epochs, "losses": self.losses}
-            torch.save(self.about | state | {"seconds": time.perf_counter() - self._started}, content := io.BytesIO())
-            with atomic(self.path) as scratch:
-                scratch.write_bytes(content.getbuffer())
+    def results(self) -> dict[str, Any]:
+        """The loss of each step, and each of its terms by epoch."""
+        terms: dict[str, list[float]] = {name: [] for epoch in self.losses for step in epoch for name in step}
+        for name, means in terms.items():
+            means += [sum(step.get(name, 0) for step in epoch) / len(epoch) for epoch in self.losses if epoch]
+        return {"losses": [sum(step.values()) for epoch in self.losses for step in epoch], "loss_terms": terms}

@@ -32,15 +32,14 @@ def _short(name: str, length: int = 30) -> str:
     return name if len(name) <= length else name[: length - 1] + "…"
 
 
-def run_summary(losses: Sequence[float], rows: Rows, classes: Sequence[str], path: Path) -> None:
-    """The loss curve and the confusion matrix, as far as the run has them."""
+def run_summary(losses: Mapping[str, Sequence[float]], rows: Rows, classes: Sequence[str], path: Path) -> None:
+    """Each term of the loss by epoch, and the confusion matrix, as far as the run has them."""
     labels, guesses = rows.columns["label"], rows.columns["prediction"]
     panels = max(1, bool(losses) + bool(labels))
     with canvas(path, 6.5 * panels, 6) as figure:
         axes = list(figure.subplots(1, panels, squeeze=False)[0])
         if losses:
-            axes[0].plot(range(1, len(losses) + 1), losses)
-            axes[0].set(xlabel="step", ylabel="loss (Eq. 8)")
+            loss_curves(axes[0], losses)
         if labels:
             index, counts = {name: c for c, name in enumerate(classes)}, np.zeros((len(classes), len(classes)))
             np.add.at(counts, ([index[name] for name in labels], [index[name] for name in guesses]), 1)
@@ -51,6 +50,14 @@ def run_summary(losses: Sequence[float], rows: Rows, classes: Sequence[str], pat
                 names, size = [_short(name) for name in classes], min(9, 280 / len(classes))
                 axes[-1].set_xticks(range(len(classes)), names, rotation=90, size=size)
                 axes[-1].set_yticks(range(len(classes)), names, size=size)
+
+
+def loss_curves(axes: Any, losses: Mapping[str, Sequence[float]]) -> None:
+    for name, means in losses.items():
+        axes.plot(range(1, len(means) + 1), means, marker=".", label=name)
+    axes.set(xlabel="epoch", ylabel="mean loss", ylim=(min(0, *map(min, losses.values())), None))
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.legend(frameon=False)
 
 
 def scatter(axes: Any, xyz: np.ndarray, colors: Any = None, size: float = 4, **options: Any) -> None:

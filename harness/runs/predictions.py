@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import harmonic_mean
@@ -17,6 +17,7 @@ from ..storage import atomic
 
 # A spreadsheet would run a cell that starts like this, unless an apostrophe comes first.
 FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
+UNTESTED = "untested"  # the part of a shape that counts in no accuracy
 COLUMNS = ("id", "part", "label", "prediction", "without_tta", "zero_shot", "confidence")
 
 
@@ -35,9 +36,10 @@ def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 class Rows:
     def __init__(self) -> None:
         self.columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
+        self.untested: list[list[Any]] = []  # a user's other files, with a held-out opinion of each
 
     def add(self, part: Part, **probabilities: Tensor) -> None:
-        """The probabilities (B, C) of the part's next shapes. Its first call also takes the ids and labels of all."""
+        """The scores (B, C) of the part's next shapes. Its first call also takes the ids and labels of all."""
         if len(self.columns["id"]) == len(self.columns["prediction"]):
             self.columns["id"] += part.ids
             self.columns["part"] += [part.name] * len(part.indices)
@@ -59,8 +61,24 @@ class Rows:
             with_hm({part: 100 * right / count for part, (right, count) in self.tally("part", column).items()}) or None
         )
 
+    def results(self, classes: list[str], shots: list[str]) -> dict[str, Any]:
+        """`shots` holds the class of each."""
+        columns = {"accuracy": "prediction", "without_tta": "without_tta", "zero_shot": "zero_shot"}
+        results: dict[str, Any] = {key: self.accuracy(column) for key, column in columns.items()}
+        results["interval"] = {part: list(interval(*each)) for part, each in self.tally("part").items()}
+        tally, counts = self.tally("label"), Counter(shots)
+        each = {name: (*tally.get(name, (0, 0)), counts[name]) for name in classes}
+        keys = "right", "tested", "shots"
+        return results | {"classes": {name: dict(zip(keys, row, strict=True)) for name, row in each.items()}}
+
+    def add_untested(self, opinions: list[dict[str, Any]]) -> None:
+        tested = set(self.columns["id"])
+        for each in (each for each in opinions if each["id"] not in tested):
+            row = each["id"], UNTESTED, each["label"], each["opinion"], "", "", round(each["confidence"], 4)
+            self.untested.append(list(row))
+
     def write(self, path: Path) -> None:
-        write_csv(path, [COLUMNS, *zip(*self.columns.values(), strict=True)])
+        write_csv(path, [COLUMNS, *zip(*self.columns.values(), strict=True), *self.untested])
 
 
 def interval(right: int, count: int) -> tuple[float, float]:

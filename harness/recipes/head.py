@@ -1,0 +1,107 @@
+"""A head that describes each class by its shots, and the cross-validation that says how far to trust it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from refine3d import Config, Encoder
+
+from . import poses
+
+WEIGHTS = (0, 0.125, 0.25, 0.5, 0.75, 1, 1.5, 2, 3)  # that a source of logits can be given
+LEAD = 5  # by how many logits a typical class leads its nearest rival, at a weight of 1
+MISLABELLED = 0.05  # the share of shots that may be wrong, so that none of them decides alone
+
+
+@contextmanager
+def listening(encoder: Encoder) -> Iterator[list[list[Tensor]]]:
+    """For each block, the mean and the maximum over its tokens of each batch that goes through it meanwhile."""
+
+    def hear(heard: list[Tensor], block: object, inputs: object, x: object) -> None:
+        if isinstance(x, Tensor):
+            tokens = F.layer_norm(x.float(), x.shape[-1:]).reshape(len(x), -1, x.shape[-1])
+            heard.append(torch.cat([tokens.mean(1), tokens.amax(1)], dim=1))
+
+    each: list[list[Tensor]] = [[] for _ in encoder.blocks]
+    with ExitStack() as hooks:
+        for block, heard in zip(encoder.blocks, each, strict=True):
+            hooks.enter_context(block.register_forward_hook(partial(hear, heard)))
+        yield each
+
+
+def joined(heard: list[list[Tensor]], z: Tensor) -> Tensor:
+    """All that the head reads of each cloud: every block that gave it a row, then the embedding. -> (B, F)"""
+    return torch.cat([*(torch.cat(batches) for batches in heard if sum(map(len, batches)) == len(z)), z], dim=1)
+
+
+@torch.no_grad()
+def features_of(encoder: Encoder, clouds: Tensor, views: int, upright: bool, config: Config) -> Tensor:
+    """Of the first K views of clouds that stand in that way. -> (S, K, F) on the CPU"""
+    each = []
+    for k in range(views):
+        with listening(encoder) as heard:
+            z = torch.cat([encoder(poses.view(some, k, upright, config)) for some in clouds.split(256)])
+        each.append(joined(heard, z).cpu())
+    return torch.stack(each, dim=1)
+
+
+def gaussians(x: Tensor, labels: Tensor, classes: int, floor: float | None = None) -> Tensor:
+    """Each class as a Gaussian around its shots x (S, K, F). All share a covariance, so the logits are linear in x.
+
+    Returns those maps (C, F + 1), with the bias last. They are log-likelihoods if `floor` gives the least variance.
+    Otherwise each feature is standardised, and the logits, which would be far too sure of themselves, are tempered.
+    """
+    center, unit = x.mean((0, 1)), 1 if floor else x.std((0, 1), correction=0) + 1e-6
+    x, members = (x - center) / unit, F.one_hot(labels, classes).float()
+    means = F.normalize(members, p=1, dim=0).T @ x.mean(1)  # (C, F)
+    spread = (x - means[labels, None]).flatten(0, 1) / math.sqrt(x.shape[0] * x.shape[1])
+    ball = floor or spread.square().sum() / x.shape[2] / 2 + 1e-3  # there are few shots, so shrink towards a ball
+    if len(spread) < x.shape[2]:  # the same by Woodbury's identity, with the smaller matrix
+        inner = torch.linalg.solve(spread @ spread.T + ball * torch.eye(len(spread)), spread @ means.T)
+        weight = (means - inner.T @ spread) / ball
+    else:
+        weight = torch.linalg.solve(spread.T @ spread + ball * torch.eye(x.shape[2]), means.T).T
+    bias = -(weight * means).sum(1) / 2
+    maps = torch.column_stack([weight / unit, bias - weight @ (center / unit)])
+    at_means = means @ weight.T + bias  # (C, C)
+    leads = (at_means.diagonal()[:, None] - at_means).fill_diagonal_(math.inf).amin(1)
+    return maps if floor else maps * LEAD / leads.median().clamp(min=1)
+
+
+def logits(x: Tensor, maps: Tensor) -> Tensor:
+    return F.pad(x, (0, 1), value=1) @ maps.T
+
+
+def held_out(x: Tensor, labels: Tensor, folds: Tensor, classes: int, floor: float | None = None) -> Tensor:
+    """Each shot's logits (S, C), from a head that was fitted to the other folds."""
+    out = x.new_zeros(len(x), classes)
+    for here in (folds == fold for fold in folds.unique()):
+        if not here.all():
+            out[here] = logits(x[here].mean(1), gaussians(x[~here], labels[~here], classes, floor))
+    return out
+
+
+def judged(labels: Tensor, folds: Tensor) -> Tensor:
+    """Which shots have a fellow of their class in another fold. Cross-validation can say nothing of the others."""
+    counts = F.one_hot(labels).T.float() @ F.one_hot(folds).float()  # (C, folds)
+    return counts.sum(1)[labels] > counts[labels, folds]
+
+
+def weigh(sources: Sequence[tuple[Tensor, float]], labels: Tensor) -> tuple[float, list[float]]:
+    """The weights under which a sum of held-out logits (S, C) best explains the labels, and its cost in nats.
+
+    Each source comes with its usual weight. Straying from that costs a little too, so few shots leave it there.
+    """
+    each, usual = torch.stack([logits for logits, _ in sources], dim=2), torch.tensor([weight for _, weight in sources])
+    trials = []
+    for weights in itertools.product(*(WEIGHTS if logits.any() else [0] for logits, _ in sources)):
+        right = (each @ each.new_tensor(weights)).softmax(1)[torch.arange(len(labels)), labels]
+        cost = -((1 - MISLABELLED) * right + MISLABELLED / each.shape[1]).log().sum()
+        trials.append((float(cost + (torch.tensor(weights) - usual).square().sum()), list(weights)))
+    return min(trials)
