@@ -7,7 +7,7 @@ import tyro
 
 import refine3d
 
-from ..harness.data.task import Objects, Task
+from ..harness.data.task import Task
 from ..harness.runs import plots
 from ..kernels.fps import farthest_points
 from ..kernels.knn import nearest
@@ -16,13 +16,12 @@ from ..renders.library import renders_of
 
 def draw(run: Path, /, index: int = 102, out: Path = Path("docs/method.png")) -> None:
     """One test scan of the demo, as a run that was tuned on the demo sees it."""
-    model, config = refine3d.load(run, device="cpu"), refine3d.Evaluation(data="demo")
-    part = Task(config).parts[0]
+    model, config = refine3d.load(run, device="cpu"), refine3d.Config(data="demo")
+    part = Task(config, training=False).parts[0]
     cloud, z_text = part.clouds[index, None, :, :3], model.encode_classes(part.prompts)
     centers = cloud[:, farthest_points(cloud, model.backbone.shape["groups"])[0]]
-    numbers, classes = range(config.test_views), refine3d.Classes(part.classes, z_text)
-    (views,) = refine3d.test_views(cloud, numbers, config)
-    chances = refine3d.class_probabilities([model], Objects.of(cloud), numbers, classes, config)[0, 0]
+    views = refine3d.make_views(cloud.expand(config.test_views, -1, -1), torch.arange(config.test_views), 0, config)
+    chances = refine3d.classify(model.encoder, cloud, z_text, config).views[0]
     confidence, votes = chances.max(1)
     kept, winner = confidence.topk(config.top).indices, refine3d.decide(chances[None], config).argmax()
 

@@ -15,7 +15,7 @@ from refine3d import Config
 from ..kernels.timing import time_call
 from . import recipes, settings
 from .backbones import ENCODERS, NAMES, Backbone, open_backbone
-from .data.datasets import open_dataset
+from .data.datasets import is_own, open_dataset
 from .data.task import Objects, Part, Task
 from .errors import UserError
 from .model import Model
@@ -116,7 +116,7 @@ def evaluate(options: Evaluation) -> Results:
         trained_on = Path(model.config.data)
         if Path(config.data) != trained_on:
             config = replace(config, protocol=options.protocol or "all-classes")
-        if trained_on in (Path(config.data), Path(config.data.rpartition("+")[0])):
+        if trained_on in (Path(config.data), Path(config.data.rpartition("+")[0])) and not is_own(config.data):
             config = replace(config, up=config.up or model.config.up)
     task = Task(config, training=False, past=past)
     about = identity.describe(config, task, model.backbone, model.results)

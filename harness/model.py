@@ -21,7 +21,7 @@ from refine3d import Encoder, Shots
 from ..renders import library
 from . import devices, recipes, settings
 from .backbones import Backbone
-from .clouds import Handling, signatures_of
+from .clouds import Handling, signatures_of, twins
 from .data import prompts
 from .data.datasets import Own
 from .data.listing import Entry, Listing
@@ -143,8 +143,9 @@ class Model:
             None if anew else results["config"]["prompts"],
             results["prompt_list"],
             results["prompts"],
-            Handling(**results["handling"]),
+            Handling.stored(results["handling"]),
             results["shots"]["ids"],
+            self._shot_classes(),
             None if signatures is None else signatures.numpy(),
         )
 
@@ -179,6 +180,10 @@ class Model:
         if strays := state.keys() ^ original.keys():
             raise UserError(f"The encoder differs from the backbone's in {min(strays)}. Put that in Learned.tensors.")
         return {key: value for key in state if not (value := state[key].cpu()).equal(original[key])}
+
+    def _shot_classes(self) -> list[str]:
+        """A user's shots are in the order of their classes."""
+        return [name for name, each in (self.results or {}).get("classes", {}).items() for _ in range(each["shots"])]
 
     def _running(self) -> Learned:
         return replace(self.learned, encoder=Quick(self.encoder, self.backbone.precision))
@@ -225,7 +230,7 @@ class Model:
         model.known = familiarity.fit(z.cpu(), shots.labels, objects if task.sized else None)
         model.known["sentences"] = towers.encode_text([each for group in task.sentences for each in group])
         if shots.files:
-            model.known["signatures"] = torch.from_numpy(signatures_of(shots.files))
+            model.known["signatures"] = torch.from_numpy(twins.unplaced(signatures_of(shots.files)))
         model.known = {key: tensor.cpu() for key, tensor in model.known.items()}
         model.results = about | journal.results() | recipes.needed_to_answer(config)
         model.results |= Rows().results(task.classes, [shots.classes[label] for label in shots.labels.tolist()])
@@ -262,7 +267,7 @@ class Model:
         return Model(backbone, config, replace(learned, encoder=inner.eval(), tensors=own), names)
 
     def tensors(self) -> folder.Tensors:
-        files = {"tuned": self._changed(), "learned": self.learned.tensors, "classes": self.known}
+        files: folder.Tensors = {"tuned": self._changed(), "learned": self.learned.tensors, "classes": self.known}
         return {name: {key: t.cpu().contiguous().clone() for key, t in each.items()} for name, each in files.items()}
 
     def save(self, path: str | Path) -> None:
@@ -271,8 +276,7 @@ class Model:
             raise UserError("This model is a backbone, and has learned nothing to save. Save what `fit` returns.")
         tensors, rows = self.tensors(), Rows()
         results = copy.deepcopy(self.results) | {"format": folder.FORMAT, "cross_validated": False, "doubted": []}
-        counts = Counter({name: each["shots"] for name, each in results.get("classes", {}).items()})
-        results |= rows.results(self.classes, list(counts.elements()))
+        results |= rows.results(self.classes, self._shot_classes())
         results["identity"] = digest(results["identity"], [*map(folder.hash_of, tensors.values())])
         with folder.claimed(Path(path), results) as finished:
             if not finished:

@@ -107,7 +107,8 @@ def checked[Settings: Config](config: Settings, **changes: Any) -> Settings:
         if low is not None and value is not None and not (low <= value <= high and math.isfinite(value)):
             span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
             raise UserError(f"{flag} cannot be {value}. Give a number {span}.")
-    return replace(config, **{name: str(each) if isinstance(each, Path) else each for name, each in values.items()})
+    values |= {name: str(each) for name, each in values.items() if isinstance(each, Path)}
+    return replace(config, **values)
 
 
 def _choices(kind: Any) -> list[str]:

@@ -15,8 +15,8 @@ from .scene import elevation_of
 
 def score(data_root: Path, data: str = "modelnet40", renderer: Literal["builtin", "blender"] = "builtin") -> None:
     """Classify one render of each val shape with OpenAI CLIP and the shipped prompts."""
-    config = refine3d.Evaluation(data=data, data_root=data_root, split="val", protocol="all-classes")
-    model, (part,) = refine3d.load("small"), Task(config).parts
+    config = refine3d.Config(data=data, data_root=data_root, split="val", protocol="all-classes")
+    model, (part,) = refine3d.load("small"), Task(config, training=False).parts
     clouds = list(map(torch.from_numpy, part.dense()))
     z_image = model.encode_image(renders_of(clouds, 1, renderer))
     right = ((z_image @ model.encode_classes(part.prompts).T).argmax(1).cpu() == part.labels).float()

@@ -61,7 +61,8 @@ def _checked(sources: Sequence[Source], answers: dict[int, Cloud | UserError]) -
         if isinstance(answer, UserError)
     ]
     if problems:
-        raise UserError(f"Cannot use {len(problems)} of the files. Mend or remove:{''.join(sorted(problems))}")
+        remedy = "Mend or move them, or list the others in a table"
+        raise UserError(f"Cannot use {len(problems)} of the files. {remedy}:{''.join(sorted(problems))}")
     return [answer for place in range(len(sources)) if isinstance(answer := answers[place], Cloud)]
 
 

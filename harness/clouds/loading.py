@@ -100,6 +100,7 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
         raise UserError("it has no extent: all its points are in one place")
 
     up, reason = handling.axis_of(suffix, shape.up)
+    up = "y" if shape.turned and up == shape.turned else up  # its reader has turned that very axis to y
     frame = own_axes(xyz) if up == "any" else np.eye(3)  # so that the grids turn with an object that has no up
     xyz, debris, floor, top = xyz @ frame, np.empty((0, 3)), None, None
     if not (handling.raw or (xyz.ndim == 3 and is_modelled(xyz))):

@@ -64,6 +64,12 @@ def fields(signatures: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(signatures, float).view(FIELDS)[:, 0]
 
 
+def unplaced(signatures: np.ndarray) -> np.ndarray:
+    """For a run to store. It may be shared, and must not say where on a map its shots were taken."""
+    fields(copy := signatures.copy())["center"] = 0
+    return copy
+
+
 def pairs(first: np.ndarray, second: np.ndarray, sized: bool, kinds: Sequence[Sequence] = ()) -> list[tuple[int, int]]:
     """Which rows of two tables of signatures are the same shape. If `sized`, they must also be equally large.
 

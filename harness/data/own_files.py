@@ -20,12 +20,13 @@ class OwnFiles:
         self.listing = listing
         entries = sorted(listing.entries, key=lambda entry: ("train", "val", "test").index(entry.split))
         teaching = [place for place, entry in enumerate(entries) if entry.split == "train"]
-        clouds, self.handling = agreement.prepare_alike([entry.source for entry in entries], teaching, points, given)
+        sources, labels = [entry.source for entry in entries], [entry.label for entry in entries]
+        clouds, self.handling = agreement.prepare_alike(sources, teaching, points, given, labels)
         say(f"Read {len(clouds):,} shapes from {listing.name}. {agreement.summary(clouds)}")
         signatures = signatures_of(clouds)
         copies = self._copies(entries, signatures, sized)
         if not sized:
-            self._hint_at_size(np.array([entry.label for entry in entries]), twins.fields(signatures))
+            self._hint_at_size(np.array(labels), twins.fields(signatures))
         self.shapes = [shape for place, shape in enumerate(zip(entries, clouds, strict=True)) if place not in copies]
 
     def _copies(self, entries: list[Entry], signatures: np.ndarray, sized: bool) -> set[int]:

@@ -46,6 +46,7 @@ class Past:
     sentences: dict[str, list[str]]
     handling: Handling
     shot_ids: list[str]
+    shot_classes: list[str]
     signatures: np.ndarray | None  # of shots that were a user's files
 
 
@@ -191,7 +192,7 @@ class Task:
     @property
     def handling(self) -> Handling:
         """How the run that is trained here will treat later files."""
-        return self.data.own.handling if self.data.own else Handling(self.config.up)
+        return self.data.own.handling if self.data.own else Handling(raw=self.config.raw)
 
     @cached_property
     def _held_out(self) -> Split | None:
@@ -209,7 +210,8 @@ class Task:
         elif self.past.signatures is None:  # a run of format 1 knows its shots only by name
             shots = {index for index, name in enumerate(split.ids) if name in self.past.shot_ids and not self._held_out}
         else:
-            shots = copies_of(self.past.signatures, list(split.files), self.sized)
+            kinds = [self.classes[label] for label in split.labels.tolist()], self.past.shot_classes
+            shots = copies_of(self.past.signatures, list(split.files), self.sized, kinds)
         groups = {_group(split, index) for index in shots}
         return {index for index in range(len(split)) if _group(split, index) in groups}
 
@@ -251,7 +253,7 @@ class Task:
 
 def _group(split: Split, index: int) -> str:
     """A shape that is in no group is one of its own."""
-    return (split.groups and split.groups[index]) or f"/{split.ids[index]}"
+    return (split.groups[index] if split.groups else None) or f"/{split.ids[index]}"
 
 
 def folds_of(labels: Tensor, groups: Sequence[str]) -> Tensor:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..data.prompts import key
 from ..data.table import read_rows
 from ..errors import UserError
+from ..runs.predictions import UNTESTED
 from ..terminal import tell
 
 
@@ -19,7 +20,7 @@ def compare(first: Path, second: Path, /) -> None:
 def outcomes(path: Path, column: str = "prediction") -> dict[str, tuple[str, bool]]:
     """Each sample's label, and whether it was predicted. Without an id column, a sample is its row's number."""
     path = path / "predictions.csv" if path.is_dir() else path
-    rows = read_rows(path, ["label", column])
+    rows = [row for row in read_rows(path, ["label", column]) if row.get("part") != UNTESTED]
     ids = [row.get("id", str(number)) for number, row in enumerate(rows)]
     labels, guesses = ([key(row[name]) for row in rows] for name in ("label", column))
     if len(set(ids)) < len(ids):

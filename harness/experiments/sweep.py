@@ -140,8 +140,8 @@ def _words(line: str) -> list[str]:
 def _meaning(config: Recipe) -> str:
     """What two lists of flags share if they ask for the same run, so that two processes never take it up at once."""
     protocol = config.protocol or (BENCHMARKS[config.data].protocol if config.data in BENCHMARKS else None)
-    asked = {"protocol": protocol, "backbone": _backbone(config), "recipe": config.recipe}
-    asked |= {"points": config.points or (10_000 if asked["backbone"] == "ulip2-rgb" else 1024)}
+    points = config.points or (10_000 if _backbone(config) == "ulip2-rgb" else 1024)
+    asked = {"protocol": protocol, "backbone": _backbone(config), "recipe": config.recipe, "points": points}
     return digest(settings.changed(config) | asked, str(config.data_root))
 
 

@@ -60,7 +60,7 @@ class Plus(Recipe):
         labels, classes = lesson.shots.labels.cpu(), len(lesson.names)
         if self.use_size and lesson.radii is None:
             raise UserError(f"The shapes of {self.data} have no real size. Leave out --use-size.")
-        choosing = bool(self.head) and head.judged(labels, lesson.folds).sum() >= FEWEST
+        choosing = self.head > 0 and int(head.judged(labels, lesson.folds).sum()) >= FEWEST
         ways = [False] if self.up == "any" else [True, False] if choosing and lesson.radii is not None else [True]
         _, weights, upright, features, sizes = min(self._tried(lesson, way, choosing) for way in ways)
 

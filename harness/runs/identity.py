@@ -43,7 +43,7 @@ def describe(config: recipes.Recipe, task: Task, backbone: Backbone, source: Res
     if task.training and backbone.quick != precision:
         precision = f"{backbone.quick}, tested in {precision}"
     counted = {name: value for name, value in values.items() if name not in BY_CONTENT | settings.PLACES}
-    experiment = [counted, recipes.label_of(config), precision, hashes]
+    experiment: list[object] = [counted, recipes.label_of(config), precision, hashes]
     if source:
         experiment.append(source.get("experiment", source["setting"]))
     own = source["hashes"] if source else [config.seed, task.shots.identity] if task.training else None
