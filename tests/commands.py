@@ -20,7 +20,7 @@ def run(*command, **options):
 
 if __name__ == "__main__":
     sys.path[0] = str(ROOT)
-    import refine3d
+    from refine3d.harness.cli import command
     from tests.stand_in_model import cheap_towers
 
     with (
@@ -28,4 +28,4 @@ if __name__ == "__main__":
         mock.patch("refine3d.renders.builtin.render", lambda cloud, _: cloud[:8].abs() / 2),
         mock.patch("refine3d.harness.runs.plots.run_summary"),
     ):
-        refine3d.main(sys.argv[2:])
+        command(sys.argv[2:])

@@ -38,20 +38,20 @@ def auto_is_the_cpu():
     from refine3d.harness import devices
 
     pick = devices.pick
-    with mock.patch.object(devices, "pick", lambda name="auto": pick("cpu" if name == "auto" else name)):
+    with mock.patch.object(devices, "pick", lambda name="auto", heavy=False: pick("cpu" if name == "auto" else name)):
         yield
 
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder, and returns its standard output."""
-    import refine3d
+    from refine3d.harness.cli import command
 
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
         capsys.readouterr()
-        refine3d.main([str(argument) for argument in arguments])
+        command([str(argument) for argument in arguments])
         return capsys.readouterr().out
 
     return run

@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import refine3d
+from refine3d.harness import devices
 from refine3d.harness.backbones.towers import Towers
+from refine3d.harness.quick import Quick
 
 SMALL = {"hidden": 8, "width": 64}
 
@@ -86,16 +88,13 @@ def shots_of(clouds, device="cpu", renders=1):
     """The clouds as shots of four classes, with random embeddings for their sentences and renders."""
     z = F.normalize(torch.randn(4 + len(clouds) * renders, 512, generator=torch.Generator().manual_seed(1)), dim=1)
     z, labels = z.to(device), torch.arange(len(clouds), device=device) % 4
-    classes = refine3d.Classes(list("abcd"), z[:4])
-    return refine3d.Shots(refine3d.Objects.of(clouds.to(device)), labels, classes, z[4:].view(-1, renders, 512))
+    return refine3d.Shots(clouds.to(device), labels, z[:4], z[4:].view(-1, renders, 512))
 
 
 def fine_tuned(model, shots, config):
-    """Tunes the model in place, and gives the losses."""
-    journal = refine3d.runs.Journal()
-    with model.backbone.engine.training():
-        refine3d.fine_tune(model, shots, config, journal)
-    return journal.losses
+    """What `tune` gives for the model's encoder, as the harness runs it."""
+    with devices.repeatable(model.backbone.device):
+        return refine3d.tune(Quick(model.encoder, model.backbone.quick), shots, config)
 
 
 class HashTowers(Towers):
