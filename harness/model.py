@@ -260,7 +260,7 @@ class Model:
         journal.started = time.perf_counter()
         with devices.repeatable(backbone.device):
             lesson = Lesson(encoder, tensors, journal.epochs, folds, names, not task.codes, radii, backbone.towers)
-            learned = config.learn(lesson)
+            learned = config.learn(lesson._replace(protocol=task.protocol))
         inner = learned.encoder.inner if isinstance(learned.encoder, Quick) else learned.encoder
         inner = copy.deepcopy(inner) if inner is self.encoder else inner
         own = {key: tensor.detach().to(backbone.device) for key, tensor in learned.tensors.items()}

@@ -5,13 +5,18 @@ from dataclasses import fields
 from refine3d import Config
 
 from ..errors import UserError
+from .cache import Cache
 from .paper import Learned, Lesson, Question, Recipe
 from .plus import Plus
+from .point_prc import PointPRC
+from .probe import Probe
+from .prompt import Prompt
 
-__all__ = ["RECIPES", "Learned", "Lesson", "Plus", "Question", "Recipe"]
+__all__ = ["RECIPES", "Cache", "Learned", "Lesson", "Plus", "PointPRC", "Probe", "Prompt", "Question", "Recipe"]
 
-RECIPES: dict[str, type[Recipe]] = {kind.recipe: kind for kind in (Recipe, Plus)}
-TRAINING = {"learn", "losses", "extra_loss", "extra_module", "optimizer"}  # what a finished run can do without
+RECIPES: dict[str, type[Recipe]] = {kind.recipe: kind for kind in (Recipe, Plus, Probe, Cache, Prompt, PointPRC)}
+# The methods that a finished run can do without.
+TRAINING = {"learn", "losses", "extra_loss", "extra_module", "optimizer", "terms", "shares", "drawn"}
 
 
 def named(name: str) -> type[Recipe]:

@@ -24,6 +24,7 @@ class Lesson(NamedTuple):
     meaningful: bool  # whether their sentences mean anything to the text encoder, as those for "03001627" do not
     radii: Tensor | None  # (S,): of each cloud's unit ball, in its file's unit; None on a benchmark
     towers: Towers
+    protocol: str = "all-classes"  # or base-to-new, where the test also has classes that are not taught
 
 
 @dataclass
