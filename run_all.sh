@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # bash run_all.sh demo           the whole method on the bundled data
 # bash run_all.sh test           lint, types and tests
+# bash run_all.sh baselines      every recipe on the same shots
 # bash run_all.sh table2 plus    the tables that you name, into runs/report.md
 # bash run_all.sh                the demo, then every table of the paper
 #
@@ -114,6 +115,7 @@ plus() { # Our recipe against the paper's, then without each of its ideas
     ablate "plus, the paper's vote" $p --recipe plus --protocol $p then --test-views 5 --top 3 --aggregate vote
   done
 }
+baselines() { for r in probe cache prompt point-prc paper plus; do for d in $DATA; do run $r "$d" --data "$d" --recipe $r; done; done; }
 table9() { table=table8 table8; }
 table10() { table=table11 table11; }
 table21() { table=table13 table13; }
@@ -139,9 +141,9 @@ setup() { # Set PYTHON to use an environment of your own instead.
   $PYTHON -m pip install --quiet --editable ".$1"
   cp pyproject.toml ".venv/installed$1"
 }
-demo() { "$PYTHON" refine3d.py train --data demo; }
+demo() { "$PYTHON" -m refine3d.demo.tour; }
 tables() {
-  for table in "$@"; do [[ " $PAPER plus table9 table10 table21 " == *" $table "* ]] || { echo "error: no table $table. There are: demo test $PAPER plus" >&2; exit 2; }; done
+  for table in "$@"; do [[ " $PAPER baselines plus table9 table10 table21 " == *" $table "* ]] || { echo "error: no table $table. There are: demo test $PAPER baselines plus" >&2; exit 2; }; done
   for table in "$@"; do $table; done | "$PYTHON" refine3d.py sweep --out "$OUT" ${YES:+--yes}
 }
 

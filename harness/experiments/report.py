@@ -1,4 +1,4 @@
-"""From a folder of runs to Markdown tables, a CSV and plots."""
+"""From a folder of runs to tables, a CSV and plots."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from ..runs.identity import is_other_seed
 from ..storage import write_text
 from ..terminal import tell
 from . import comparisons, published
+from . import latex as tex
 
 PLANS = "tables"  # the sub-folder in which a sweep lists the runs behind each cell
 TITLES = {
@@ -34,40 +35,41 @@ TITLES = {
     "table19": "Table 19: training time",
     "table20": "Table 20: Objaverse-LVIS",
     "figure3": "Figure 3: numbers of views and prompts",
+    "baselines": "The recipes on the same shots",
     "plus": "The plus recipe",
     "other": "Runs outside the tables",
 }
 PLOTTED = {"table4", "table7", "figure3"}
-TIMED = {
-    "table13": ("one_sample", "ms a sample", 1000),
-    "table19": ("train", "seconds", 1),
-    "plus": ("train", "seconds", 1),
-}
+AVERAGED = {"table2", "table3", "table4", "table5", "table6", "baselines"}
+TIMED = dict.fromkeys(["table19", "baselines", "plus"], ("train", "seconds", 1))
+TIMED["table13"] = "one_sample", "ms a sample", 1000
+SPREAD = "Mean ± population standard deviation over the seeds. HM is that of the mean accuracies."
 PART_NAMES = {"base": "Base", "new": "New", "hm": "HM", "all": "All classes"}
 
 Cell = Sequence[Results | None]  # a run for each seed; None where it is missing
 Table = dict[tuple[str, str], list[Results | None]]
 
 
-def report(folder: Path, /) -> None:
-    """Write report.md, report.csv and plots for the runs in a folder."""
+def report(folder: Path, /, latex: bool = False) -> None:
+    """Write report.md, report.csv and plots for the runs in a folder.
+
+    Args:
+        latex: print booktabs tables, with methods as rows and data sets as columns
+    """
     from ..runs import plots
 
     tables = _tables(folder)
     if not tables:
         raise UserError(f"{folder} holds no runs. Name the folder that contains them, such as runs.")
-    sections = ["# Results", "Mean ± population standard deviation over the seeds. HM is that of the mean accuracies."]
+    sections = ["# Results", SPREAD]
     for name, table in tables.items():
-        sections += [
-            f"## {TITLES.get(name) or text(name)}",
-            _paired(table) if name == "table8" else _scores(name, table),
-        ]
+        sections += [f"## {text(_title(name, table))}", _paired(table) if name == "table8" else _scores(name, table)]
         if name in PLOTTED and (series := _series(table, with_zero_shot=name == "table4")):
             plots.chart(series, TITLES[name], folder / f"{name}.png")
             sections.append(f"![{TITLES[name]}]({name}.png)")
     write_text(folder / "report.md", "\n\n".join(sections) + "\n")
     predictions.write_csv(folder / "report.csv", _csv_rows(tables))
-    tell("\n\n".join(sections))
+    tell("\n\n".join([_latex(name, table) for name, table in tables.items()] if latex else sections))
 
 
 def _tables(folder: Path) -> dict[str, Table]:
@@ -78,14 +80,30 @@ def _tables(folder: Path) -> dict[str, Table]:
         for cell in json.loads(plan.read_text(encoding="utf-8")):
             tables[plan.stem][cell["row"], cell["column"]].append(results.get(folder / cell["folder"]))
     placed = {run["folder"] for table in tables.values() for cell in table.values() for run in cell if run}
-    for run in (results[path] for path in found if path not in placed):
-        row = " ".join(f"{key}={value}" for key, value in sorted(run["setting"].items()) if key != "data")
+    shared = _shared(others := [results[path] for path in found if path not in placed])
+    for run in others:
+        method = run["setting"].get("recipe", "untuned" if run["setting"].get("shots") == 0 else "paper")
+        row = " ".join([method, *(each for each in _flags(run) if each not in shared)])
         column, repeats = run["setting"]["data"], 1
         while not all(is_other_seed(run, other) for other in tables["other"][row, column] if other):
             repeats += 1
             column = f"{run['setting']['data']} ({repeats})"
         tables["other"][row, column].append(run)
     return {name: tables[name] for name in [*TITLES, *sorted(tables)] if name in tables}
+
+
+def _flags(run: Results) -> list[str]:
+    return [f"{key}={value}" for key, value in sorted(run["setting"].items()) if key not in ("data", "recipe")]
+
+
+def _shared(runs: list[Results]) -> list[str]:
+    """What all the runs have in common goes in the title, so that a row's name is short."""
+    return [each for run in runs[:1] for each in _flags(run) if all(each in _flags(other) for other in runs)]
+
+
+def _title(name: str, table: Table) -> str:
+    shared = _shared([run for cell in table.values() for run in cell if run]) if name in ("other", "baselines") else []
+    return TITLES.get(name, name) + f" ({', '.join(shared)})" * bool(shared)
 
 
 def text(value: object) -> str:
@@ -135,11 +153,25 @@ def _scores(name: str, table: Table) -> str:
         if not column.startswith(("clean", "source")):
             averages[row].append(ours if all(cell) else {})
     for row, cells in averages.items():
-        if name in ("table2", "table3", "table4", "table5", "table6") and len(cells) > 1 and all(cells):
+        if name in AVERAGED and len(cells) > 1 and all(cells):
             means = predictions.with_hm({part: mean(cell[part][0] for cell in cells) for part in cells[0]})
             line = {"Setting": text(row), "On": f"mean of {len(cells)}"}
             rows.append(line | {PART_NAMES[part]: f"{value:.2f}" for part, value in means.items()})
     return _markdown(rows)
+
+
+def _latex(name: str, table: Table) -> str:
+    """Each cell's headline score. HM and all-class accuracy never share a column."""
+    columns: dict[str, dict[str, tex.Score]] = defaultdict(dict)
+    for (row, column), cell in table.items():
+        done = [run for run in cell if run]
+        for part, (average, spread) in list(summary(cell, "accuracy").items())[-1:]:
+            theirs = (published.figures(done[0]) or {}).get(part)
+            note = "" if all(cell) else f" ({len(done)} of {len(cell)} seeds)"
+            score = tex.Score(average, spread if done[1:] else None, theirs, note)
+            columns[column + " (HM)" * (part == "hm")][row] = score
+    caption = f"{re.sub(r'^(Tables?|Figure) .*?: ', '', _title(name, table))}. Accuracy in %. {SPREAD}"
+    return tex.table(caption[0].upper() + caption[1:], list(dict.fromkeys(row for row, _ in table)), columns)
 
 
 def _paired(table: Table) -> str:
