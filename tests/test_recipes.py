@@ -84,7 +84,7 @@ def asked(recipe, learned, lesson, clouds, names=None):
 
 @pytest.mark.parametrize(
     "recipe",
-    [Probe(), Cache(most_alpha=50, most_beta=50), Prompt(epochs=10), PointPRC(epochs=10)],
+    [Probe(), Cache(), Prompt(epochs=10), PointPRC(epochs=10)],
     ids=lambda r: r.recipe,
 )
 def test_it_learns_what_zero_shot_does_not_know(recipe):
@@ -136,7 +136,7 @@ def test_no_shot_is_judged_by_its_own_fold(recipe, usual):
         assert recipe.learn(lesson).chosen == f"Nothing was chosen by the shots: {usual}."
 
 
-@pytest.mark.parametrize("recipe", [Probe(), Cache()], ids=lambda recipe: recipe.recipe)
+@pytest.mark.parametrize("recipe", [Probe(), Cache(most_alpha=3)], ids=lambda recipe: recipe.recipe)
 def test_names_without_shots_are_zero_shot(recipe):
     lesson, clouds, names = lesson_of(), boxes(6, 2)[0], ["lamp", "cube", "sofa", "rod"]
     got = asked(recipe, learned := recipe.learn(lesson), lesson, clouds, names).log()

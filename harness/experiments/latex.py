@@ -26,9 +26,9 @@ def escaped(text: str) -> str:
     """In ASCII, so that any engine compiles it. A character that LaTeX's own fonts lack is given by its number."""
 
     def one(character: str) -> str:
-        letter, *marks = unicodedata.normalize("NFD", character)
-        if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in ACCENTS:
-            return f"\\{ACCENTS[marks[0]]}{{{letter}}}"
+        parts = unicodedata.normalize("NFD", character)
+        if parts[0].isascii() and parts[0].isalpha() and parts[1:] in ACCENTS:
+            return f"\\{ACCENTS[parts[1:]]}{{{parts[0]}}}"
         return SPECIAL.get(character, character if " " <= character <= "~" else f"{{[U+{ord(character):04X}]}}")
 
     return re.sub("-(?=-)", "-{}", "".join(map(one, unicodedata.normalize("NFC", " ".join(text.split())))))

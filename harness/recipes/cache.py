@@ -26,8 +26,8 @@ class Cache(Baseline):
     recipe: str = "cache"  # Tip-Adapter; a name without shots is zero-shot
     views: int = 10  # of each shot, whose mean embedding is its key; 0 takes the clouds as they are
     temperature: float = 0.01  # it divides the cosine to a class's sentences
-    most_alpha: float = 3.0  # the cache's weight is searched in 20 steps from 0.1 to this
-    most_beta: float = 7.0  # its sharpness is searched in 200 steps from 0.1 to this
+    most_alpha: float = 50.0  # the cache's weight is searched in 20 steps from 0.1 to this
+    most_beta: float = 50.0  # its sharpness is searched in 200 steps from 0.1 to this
 
     @torch.no_grad()
     def learn(self, lesson: Lesson) -> Learned:
@@ -39,7 +39,8 @@ class Cache(Baseline):
         if (judged := head.judged(labels, folds)).any():
             by_text = z[judged, 0] @ shots.z_text.cpu().T / self.temperature
             cosines = (z[judged, 0] @ keys.T).masked_fill(folds[judged, None] == folds, -torch.inf)  # other folds only
-            alphas, trials = torch.linspace(0.1, self.most_alpha, 21)[:-1].tolist(), {}
+            alphas = torch.linspace(0.1, self.most_alpha, 21)[:-1].tolist()
+            trials: dict[tuple[float, float], tuple[int, float]] = {}
             for beta in torch.linspace(0.1, self.most_beta, 201)[:-1].tolist():
                 by_shots = recalled(cosines, values, beta)
                 trials |= {(alpha, beta): merit(by_text + alpha * by_shots, labels[judged]) for alpha in alphas}

@@ -12,7 +12,8 @@ from .baseline import Baseline, merit
 from .paper import Learned, Lesson, Question, Verdict
 from .plus import reordered
 
-USUAL = 2.0  # log10 of C, where no shot has a fellow to be judged by
+POWERS = -2.0, 0.0, 2.0, 4.0, 6.0  # of 10, for C. On unit embeddings, less only shrinks the logits into rounding.
+USUAL = 2.0  # where no shot has a fellow to be judged by
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class Probe(Baseline):
 
         power, chosen = USUAL, "Nothing was chosen by the shots"
         if judged.any():
-            power, chosen = max(range(-6, 7, 2), key=held_out), "The shots chose"
+            power, chosen = max(POWERS, key=held_out), "The shots chose"
             ends = [power - 1.0, power + 1.0]
             for _ in range(8):  # the worse end moves to the middle
                 power = max(ends, key=held_out)
