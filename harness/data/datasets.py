@@ -72,6 +72,10 @@ class Dataset(ABC):
     def split(self, name: SplitName) -> Split | None:
         """None where the data has no such split."""
 
+    def for_testing(self, name: SplitName) -> Split | None:
+        """Corrupted data corrupts even its training shapes where they are tested."""
+        return self.split(name)
+
 
 def is_own(name: str) -> bool:
     """A data set's name wins over a folder of the same name."""
@@ -217,10 +221,13 @@ class _Corrupted(Dataset):
         return self.clean.classes
 
     def split(self, name: SplitName) -> Split | None:
-        if not (split := (self.clean if name == "train" else self.source).split(name)):
+        if name != "train":
+            return self.for_testing(name)
+        return (split := self.clean.split(name)) and replace(split, official=False)
+
+    def for_testing(self, name: SplitName) -> Split | None:
+        if not (split := self.source.split(name)):
             return None
-        if name == "train":
-            return replace(split, official=False)
 
         def corrupt(cloud: np.ndarray, index: int) -> np.ndarray:
             cloud = corruptions.corrupt(cloud, self.kind, f"{name}/{split.ids[index]}")

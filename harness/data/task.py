@@ -18,7 +18,7 @@ from ..clouds import Cloud, Handling
 from ..errors import UserError
 from ..storage import digest
 from ..terminal import progress, say
-from .datasets import Dataset, Split, open_dataset
+from .datasets import Dataset, Split, is_own, open_dataset
 from .listing import is_word
 from .own_files import copies_of
 from .prompts import class_prompts
@@ -106,7 +106,8 @@ class Task:
     def __init__(self, config: Config, training: bool, past: Past | None = None, data: Dataset | None = None) -> None:
         self.config, self.training, self.past = config, training, past
         self.points, self.sized = config.points or 1024, getattr(config, "use_size", False)
-        options = self.points, handling_of(config, past), config.peer_axes, self.sized
+        handling = handling_of(config, past if is_own(config.data) else None)  # a benchmark knows its own axis
+        options = self.points, handling, config.peer_axes, self.sized
         self.data = data or open_dataset(config.data, config.data_root, *options)
         self.classes, self.protocol = self.data.classes, config.protocol or self.data.protocol
         count, half = len(self.classes), (len(self.classes) + 1) // 2
@@ -145,7 +146,7 @@ class Task:
         order = sorted(range(len(self.pool)), key=self._luck)
         folds = folds_of(self.pool.labels[order], [_group(self.pool, index) for index in order])
         held = [sorted(torch.tensor(order)[folds == fold].tolist()) for fold in folds.unique()]
-        return [(self._shots_among(sorted({*order} - {*some})), self._parts(self.pool, some)) for some in held]
+        return [(self._shots_among(sorted({*order} - {*some})), self._parts(self._tested, some)) for some in held]
 
     @cached_property
     def cross_validated(self) -> bool:
@@ -160,7 +161,7 @@ class Task:
     @cached_property
     def parts(self) -> list[Part]:
         """The test split or else the training pool, less any shots. Under cross-validation, all of the pool."""
-        split = self._held_out or self.pool
+        split = self._tested
         used = set() if self.cross_validated else self._shots_in(split)
         if used:
             say(
@@ -182,7 +183,7 @@ class Task:
     @cached_property
     def identity(self) -> str:
         """Of the data and how it is handled, whichever shots a seed draws from it."""
-        parts = self.parts if self._held_out or not self.training else []
+        parts = self.parts if self._held_out or not self.training else self._parts(self._tested, range(len(self.pool)))
         if self.training:
             step = 1 if self.data.own else -(-len(self.pool) // PROBES)
             parts = [*self._parts(self.pool, range(0, len(self.pool), step)), *parts]
@@ -200,6 +201,10 @@ class Task:
         if split is None and self.config.split == "val":
             raise UserError(f"{self.config.data} has no val split. Use --split test.")
         return split or self.data.split("val")
+
+    @cached_property
+    def _tested(self) -> Split:
+        return self._held_out or self.data.for_testing("train") or self.pool
 
     def _shots_in(self, split: Split) -> set[int]:
         """With all others of their groups."""
