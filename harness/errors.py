@@ -19,4 +19,5 @@ def message(error: BaseException) -> str | None:
         return f"{where} ran out of memory. Stop other programs, or lower --batch-size, --views or --points."
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return f"The disk is full at {error.filename}. Free some room, and the same command carries on."
-    return str(error) if isinstance(error, UserError | OSError) else None
+    of_a_loss = isinstance(error, ValueError) and str(error).startswith("extra_loss")  # the method has no UserError
+    return str(error) if of_a_loss or isinstance(error, UserError | OSError) else None

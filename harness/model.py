@@ -258,7 +258,8 @@ class Model:
         encoder, folds = Quick(self.encoder, backbone.quick), folds_of(labels, shots.groups)
         tensors = Shots(clouds, labels.to(backbone.device), z_text, z_image)
         journal.started = time.perf_counter()
-        with devices.repeatable(backbone.device):
+        with devices.repeatable(backbone.device), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.seed)  # for the first weights of a user's own layers
             lesson = Lesson(encoder, tensors, journal.epochs, folds, names, not task.codes, radii, backbone.towers)
             learned = config.learn(lesson._replace(protocol=task.protocol))
         inner = learned.encoder.inner if isinstance(learned.encoder, Quick) else learned.encoder

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from refine3d import Config
 
 from .errors import UserError
@@ -96,19 +98,23 @@ def given(settings: Any) -> dict[str, Any]:
 
 
 def checked[Settings: Config](config: Settings, **changes: Any) -> Settings:
-    """The config with these changes and its paths as text, if every value is possible."""
-    values = {field.name: getattr(config, field.name) for field in fields(config)} | changes
+    """The config with these changes, and with no Path or NumPy number, if every value is possible."""
+    values = {field.name: _plain(changes.get(field.name, getattr(config, field.name))) for field in fields(config)}
     for field in fields(config):
         value, flag = values[field.name], "--" + field.name.replace("_", "-")
         choices = _choices(field.type)
         if choices and value not in (*choices, field.default):
             raise UserError(f"{flag} cannot be {value!r}. Choose from {', '.join(map(str, choices))}.")
-        low, high = LIMITS.get(field.name, (None, math.inf))
-        if low is not None and value is not None and not (low <= value <= high and math.isfinite(value)):
-            span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise UserError(f"{flag} cannot be {value}. Give a number {span}.")
-    values |= {name: str(each) for name, each in values.items() if isinstance(each, Path)}
+        if field.name in LIMITS and (value, field.default) != (None, None):
+            (low, high), whole = LIMITS[field.name], field.type in (int, int | None)
+            if not (isinstance(value, int if whole else int | float) and low <= value <= high and math.isfinite(value)):
+                span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise UserError(f"{flag} cannot be {value!r}. Give a {'whole ' * whole}number {span}.")
     return replace(config, **values)
+
+
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value.item() if isinstance(value, np.generic) else value
 
 
 def _choices(kind: Any) -> list[str]:

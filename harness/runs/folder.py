@@ -98,7 +98,7 @@ def _held(folder: Path) -> Results | None:
 def _made_ready(folder: Path, about: Results) -> Results | None:
     held, finished = _held(folder), (folder / RESULTS).exists()
     same = held and held["identity"] == about["identity"]
-    damaged = not held or ("checksum" in held and held["checksum"] != _checksum(folder, held))
+    damaged = not held or (same and finished and held.get("checksum") != _checksum(folder, held))
     if same and finished and not damaged:
         say(f"{folder} already holds this run.")
         return held

@@ -1,7 +1,7 @@
 """What `predict`, `embed` and `fit` take in, and the record that is made of each answer."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from refine3d import Config
 
@@ -120,7 +119,10 @@ class Reader:
 def source_of(shape: Any) -> Path | np.ndarray:
     if isinstance(shape, str | os.PathLike):
         return Path(shape)
-    return shape.detach().cpu().double().numpy() if isinstance(shape, Tensor) else np.asarray(shape)
+    try:
+        return shape.detach().cpu().double().numpy() if isinstance(shape, Tensor) else np.asarray(shape)
+    except ValueError as error:
+        raise UserError("An array has rows of different lengths. Give each point as x, y and z.") from error
 
 
 def _within(source: Path | np.ndarray) -> list[Path | np.ndarray]:
@@ -134,12 +136,13 @@ def labelled_sources(shapes: Any, labels: Any) -> tuple[list[Path | np.ndarray],
     names = getattr(shapes, "classes", None)  # which a Dataset's numbers stand for
     if isinstance(shapes, str | os.PathLike):
         raise UserError("Give a list of files or arrays, and their labels. For a whole folder or table, use `train`.")
-    items = [shapes[place] for place in range(len(shapes))] if isinstance(shapes, Dataset | Tensor) else list(shapes)  # type: ignore[arg-type]
+    items = list(shapes) if isinstance(shapes, Iterable) else [shapes[place] for place in range(len(shapes))]
     if labels is None:
         if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
             raise UserError("Give the labels too, or a Dataset or a list of (cloud, label) pairs.")
         items, labels = [cloud for cloud, _ in items], [label for _, label in items]
-    labels = [label.item() if isinstance(label, Tensor | np.ndarray | np.generic) else label for label in labels]
+    labels = [labels] if isinstance(labels, str | int) else labels
+    labels = [label.tolist() if isinstance(label, Tensor | np.ndarray | np.generic) else label for label in labels]
     if len(items) != len(labels) or not items:
         raise UserError(f"There are {len(items)} shapes and {len(labels)} labels. Give one label for each shape.")
     if odd := [label for label in labels if not (isinstance(label, str | int) and str(label).strip())]:
