@@ -9,6 +9,7 @@ import torch
 
 import refine3d
 from refine3d.harness import devices
+from refine3d.harness.quick import Quick
 from refine3d.kernels.benchmark import parse_shape, print_row
 from refine3d.kernels.timing import compare, machine
 from tests import oracle
@@ -44,7 +45,7 @@ class Baseline:
         return torch.cat([self.embed(piece) for piece in clouds.split(self.piece)])
 
     def train(self, shots, config):
-        (clouds, *_), labels, (_, z_text), z_image = shots
+        clouds, labels, z_text, z_image = shots
         optimizer = torch.optim.SGD(self.tuned, config.lr, config.momentum, weight_decay=config.weight_decay)
         for _ in range(config.epochs):
             for batch in torch.randperm(len(clouds), device=clouds.device).split(config.batch_size):
@@ -110,7 +111,7 @@ def main(argv=None):
 
     model = load_state(state, groups, args.device, args.precision)
     baselines = {"baseline": Baseline(state, device, groups)}
-    precision = model.backbone.engine.precision
+    precision = model.backbone.precision
     if precision == "bf16" or args.quick:
         baselines["bf16 baseline"] = Baseline(state, device, groups, mixed=True)
     rate = matmul_rate(device, devices.DTYPES[precision], seconds / 3)
@@ -129,7 +130,7 @@ def main(argv=None):
 
     def training(name, objects, views, epochs, views_once=False):
         inputs = [shots_of(sphere(objects, 1024), device)]
-        configs = [refine3d.Config(data="", views=views, views_once=views_once, epochs=n, lr=1e-5) for n in (epochs, 1)]
+        configs = [refine3d.Config(views=views, views_once=views_once, epochs=n, lr=1e-5) for n in (epochs, 1)]
         whole, one_epoch = (
             against(partial(fine_tuned, model, *inputs, each), Baseline.train, *inputs, each) for each in configs
         )
@@ -147,9 +148,9 @@ def main(argv=None):
             contenders["OpenVINO"] = openvino_forward(baselines["baseline"], x, precision)
         row(f"forward, {batch} x {points:,} points", batch * forward, contenders)
     if not args.sizes:
-        one, _, classes, _ = shots_of(sphere(1, 1024), device)
-        ours = partial(refine3d.classify, model, one, classes, refine3d.Inference())
-        row("one sample with 5-view TTA", 5 * forward, against(ours, Baseline.classify, one.clouds, classes.z_text))
+        one, _, z_text, _ = shots_of(sphere(1, 1024), device)
+        ours = partial(refine3d.classify, Quick(model.encoder, precision), one, z_text, refine3d.Config())
+        row("one sample with 5-view TTA", 5 * forward, against(ours, Baseline.classify, one, z_text))
         training("training step", *step, epochs=1)
         training("20 epochs, views drawn once", *run, epochs=20, views_once=True)
         if on_gpu:

@@ -48,9 +48,8 @@ def main(
     data_root: Path, backbone: str = "small", split: Literal["val", "test"] = "val", every: int = 1, raw: bool = False
 ):
     """Zero-shot on all 40 classes, taking every n-th shape."""
-    (part,) = Task(
-        refine3d.Evaluation(data="modelnet40", data_root=data_root, split=split, protocol="all-classes")
-    ).parts
+    config = refine3d.Config(data="modelnet40", data_root=data_root, split=split, protocol="all-classes")
+    (part,) = Task(config, training=False).parts
     model, names = refine3d.load(backbone), [part.classes[label] for label in part.labels[::every]]
     for fault, spoil in FAULTS.items():
         rng = np.random.default_rng(0)

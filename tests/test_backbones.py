@@ -129,12 +129,13 @@ def test_no_pickled_object_stops_a_load_or_runs_code(tmp_path, zipped, protocol)
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_a_torchscript_program_is_not_run(tmp_path):
-    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "program.pt")
-    with mock.patch("torch.jit.load") as load, pytest.raises(UserError, match="TorchScript"):
+    """torch no longer writes one, but knows it by this file in the archive."""
+    torch.save({}, tmp_path / "program.pt")
+    with zipfile.ZipFile(tmp_path / "program.pt", "a") as archive:
+        archive.writestr("program/constants.pkl", b"")
+    with pytest.raises(UserError, match="TorchScript"):
         refine3d.load(tmp_path / "program.pt")
-    assert not load.called
 
 
 def test_towers_are_merged_key_by_key_and_hashed_once(tmp_path):

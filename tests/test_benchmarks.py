@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from refine3d.harness.clouds import Handling
 from refine3d.harness.data import datasets as data
 from refine3d.harness.data import layouts
 from refine3d.harness.data.benchmarks import BENCHMARKS, Benchmark, Release
@@ -90,7 +91,7 @@ def test_a_new_benchmark_is_one_row(tmp_path, monkeypatch):
     monkeypatch.setitem(BENCHMARKS, "cups", Benchmark("cups", [Release("cups", layouts.hdf5(), ["mug", "bowl"])]))
     with pytest.raises(UserError, match=f"{tmp_path}/cups is missing.*--data-root"):
         open_dataset("cups", tmp_path, 500).split("test")
-    with pytest.raises(UserError, match=r"data sets are .*cups"):
+    with pytest.raises(UserError, match=r"Those are demo, .*cups"):
         open_dataset("cup", tmp_path, 500)
     (tmp_path / "cups").mkdir()
     for split in "train", "test":
@@ -203,7 +204,8 @@ def test_peer_axes_leave_shapes_on_their_side(root, name, lying):
 
 
 def test_up_overrides_the_table(root):
-    stored, turned = (open_dataset("omni3d", root, 64, up).split("test").read([0])[0].numpy() for up in (None, "z"))
+    splits = (open_dataset("omni3d", root, 64, Handling(up)).split("test") for up in (None, "z"))
+    stored, turned = (split.read([0])[0].numpy() for split in splits)
     np.testing.assert_allclose(toy.z_up(turned), stored[:, :3], atol=1e-6)
 
 

@@ -26,7 +26,7 @@ def test_points_match_ulips_own_code(device, layout, inputs, shared, seeded_stat
     model = load_state(state, device=device, precision="fp32")
     for name in inputs:
         assert error(model.encode_points(expected[f"points_{name}"]), expected[f"embedding_{name}"]) < TOLERANCE["fp32"]
-    model.backbone.engine.precision = "bf16"
+    model.backbone.precision = "bf16"
     first = model.encode_points(expected[f"points_{inputs[0]}"][:1])
     assert 1e-4 < error(first, expected[f"embedding_{inputs[0]}"][:1]) < TOLERANCE["bf16"]
 
@@ -40,17 +40,18 @@ def test_points_match_the_oracle(device, precision):
 
 def losses(device, precision, **settings):
     model = load_state(ulip_state(**SMALL), 16, device=device, precision=precision)
-    config = refine3d.Config(data="", views=4, epochs=5, batch_size=4, **settings)
-    return fine_tuned(model, shots_of(sphere(8, 200), device), config)
+    config = refine3d.Config(views=4, epochs=5, batch_size=4, **settings)
+    return fine_tuned(model, shots_of(sphere(8, 200), device), config).losses
 
 
 @pytest.mark.parametrize("settings", [{}, {"views_once": True}, {"tune": "all"}], ids=str)
 def test_training_follows_the_cpu_and_repeats_exactly(device, settings):
     reference = losses("cpu", "fp32", **settings)
     assert sum(reference[-2:]) < sum(reference[:2])
-    assert losses(device, "fp32", **settings) == pytest.approx(reference, rel=5e-3)
+    if device != "cpu":
+        assert losses(device, "fp32", **settings) == pytest.approx(reference, rel=5e-3)
     mixed = losses(device, "bf16", **settings)
-    assert mixed == pytest.approx(reference, rel=5e-2)
+    assert mixed == pytest.approx(reference, rel=5e-2) and mixed != reference
     assert mixed == losses(device, "bf16", **settings)
 
 
@@ -74,14 +75,3 @@ def test_repeated_calls_follow_new_clouds_and_new_weights(device):
     for each in model, fresh:
         each.encoder.patches.fc2.weight.neg_()
     assert error(model.encode_points(sphere(2, 300)), fresh.encode_points(sphere(2, 300)).cpu()) < 1e-3
-
-
-@pytest.mark.parametrize("shape", [(3, 65, 128), (1, 513, 384), (1, 1, 100)])
-def test_layer_norm_is_pytorchs_rounded_once(device, shape):
-    torch.manual_seed(0)
-    layer, x = refine3d.LayerNorm(shape[2]).to(device), 3 * torch.randn(shape, device=device) + 1
-    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
-        layer.weight.normal_()
-        layer.bias.normal_()
-        ours = layer(x)
-    torch.testing.assert_close(ours.float(), F.layer_norm(x, shape[2:], layer.weight, layer.bias), atol=1e-4, rtol=4e-3)

@@ -1,12 +1,14 @@
 """Imports run one way."""
 
 import ast
+import sys
 
 import pytest
 
-from tests.commands import ROOT
+from tests.commands import ROOT, run
 
-ROOMS = ["clouds", "backbones", "data", "runs", "experiments", "cli"]  # each may use those before it, and loose files
+# Each may use those before it, and loose files.
+ROOMS = ["clouds", "backbones", "data", "recipes", "runs", "model", "api", "experiments", "cli"]
 
 
 def imported(path, root=ROOT):
@@ -44,9 +46,29 @@ def floor(parts):
     return ROOMS.index(name) if name in ROOMS else -1
 
 
-@pytest.mark.parametrize("folder", ["harness", "kernels"])
-def test_a_room_uses_only_those_below_it(folder):
-    for path in (ROOT / folder).rglob("*.py"):
+def test_the_kernels_use_nothing_else_of_ours():
+    assert {parts[0] for path in (ROOT / "kernels").rglob("*.py") for parts in imported(path)} == {"kernels"}
+
+
+def test_a_room_uses_only_those_below_it():
+    for path in (ROOT / "harness").rglob("*.py"):
+        here = path.relative_to(ROOT).parts
         for parts in imported(path):
-            assert parts[0] in (folder, "kernels"), (path, parts)
-            assert parts[0] == "kernels" or floor(parts) <= floor(path.relative_to(ROOT).parts), (path, parts)
+            assert parts[0] not in ("demo", "prompts"), (path, parts)
+            assert parts[0] != "renders" or floor(here) >= ROOMS.index("model"), (path, parts)
+            assert parts[0] != "harness" or floor(parts) <= floor(here), (path, parts)
+            assert parts[0] == "harness" or here[1] != "clouds", (path, parts)
+
+
+def loaded(program):
+    """The modules that a fresh process holds after it."""
+    return run(sys.executable, "-c", f"import sys\n{program}\nprint(*sys.modules)", cwd=ROOT).split()
+
+
+def test_the_method_imports_only_the_kernels():
+    assert {name.split(".")[1] for name in loaded("import refine3d") if name.startswith("refine3d.")} == {"kernels"}
+
+
+def test_the_readers_of_clouds_never_import_torch():
+    names = [f"harness.clouds.{path.stem}" for path in (ROOT / "harness/clouds").glob("[!_]*.py")]
+    assert {*loaded(f"import {', '.join(names)}")} & {*names, "torch", "refine3d"} == {*names}

@@ -1,5 +1,6 @@
 """The equations, the training loop and the vote."""
 
+import dataclasses
 import math
 from unittest import mock
 
@@ -8,11 +9,16 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.testing import assert_close
 
 import refine3d
-from refine3d import Config, Inference, UserError
+from refine3d import Config, UserError
 from refine3d.harness import devices
+from refine3d.harness.quick import Quick
+from refine3d.harness.recipes import Learned, Question
+from refine3d.harness.recipes.paper import under_both
+from refine3d.harness.runs.journal import Journal
 from tests import oracle
 from tests.stand_in_model import SMALL, fine_tuned, load_state, shots_of, sphere, ulip_state
 
@@ -20,8 +26,11 @@ STATE = ulip_state(**SMALL)
 
 
 def tuned(objects=6, kind=Config, **settings):
-    model, config = load_state(STATE, 16), kind(data="", **{"views": 3, "epochs": 2, "batch_size": 4} | settings)
-    return model, fine_tuned(model, shots_of(sphere(objects, 128)), config)
+    """A model of the tuned encoder, and the losses."""
+    model, config = load_state(STATE, 16), kind(**{"views": 3, "epochs": 2, "batch_size": 4} | settings)
+    encoder, _, losses = fine_tuned(model, shots_of(sphere(objects, 128)), config)
+    assert not changed(model)
+    return dataclasses.replace(model, learned=Learned(encoder.inner), taught=list("abcd")), losses
 
 
 def changed(model):
@@ -31,7 +40,7 @@ def changed(model):
 def test_training_is_table_1s_sgd_on_equation_8():
     """The oracle is given the same views in the same order, and ends with the same weights."""
     model, losses = tuned(alpha=0.5)
-    config, ((clouds, *_), labels, (_, z_text), z_image) = Config(data=""), shots_of(sphere(6, 128))
+    config, (clouds, labels, z_text, z_image) = Config(), shots_of(sphere(6, 128))
     plain, expected = oracle.Oracle(STATE, 16, heads=1), []
     optimizer = torch.optim.SGD(plain.tune(11), lr=0.0025, momentum=0.99, weight_decay=1e-5)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
@@ -51,12 +60,17 @@ def test_training_is_table_1s_sgd_on_equation_8():
 
 
 def test_several_renders_give_the_mean_of_their_losses():
-    _, labels, (_, z_text), z_image = shots_of(sphere(5, 32), renders=3)
+    _, labels, z_text, z_image = shots_of(sphere(5, 32), renders=3)
     z = F.normalize(torch.randn(5, 2, 512, generator=torch.Generator().manual_seed(0)), dim=2)
-    ours = refine3d.loss_per_view(z, refine3d.Batch(None, (), labels, z_text, z_image), Config(data="", alpha=0.7))
+    ours = refine3d.loss_terms(z, refine3d.Batch(labels, z_text, z_image, None, None, None), Config(alpha=0.7))
     objects = torch.arange(5).repeat_interleave(2)
     each = [oracle.loss(z.flatten(0, 1), objects, labels, z_text, one, alpha=0.7) for one in z_image.unbind(1)]
-    assert_close(ours.mean(), torch.stack(each).mean())
+    assert_close(sum(ours.values()), torch.stack(each).mean())
+
+
+def test_the_image_loss_asks_for_renders():
+    with pytest.raises(ValueError, match="alpha=0"):
+        fine_tuned(load_state(STATE, 16), shots_of(sphere(2, 64))._replace(z_image=None), Config(views=1))
 
 
 class Spread(Config):
@@ -68,7 +82,7 @@ class Spread(Config):
 @pytest.mark.parametrize("tune", ["last", "all"])
 @pytest.mark.parametrize("room", [0, 2**30])
 def test_chunks_and_recomputing_change_no_loss_even_one_that_compares_views(tune, room):
-    with mock.patch.dict(devices.CHUNK_VALUES, cpu=1), mock.patch.object(devices, "HOST_BUDGET", room):
+    with mock.patch.object(devices, "chunk_values", lambda _: 1), mock.patch.object(devices, "HOST_BUDGET", room):
         one_by_one = tuned(kind=Spread, tune=tune)[1]
     assert one_by_one == pytest.approx(tuned(kind=Spread, tune=tune)[1], rel=1e-4)
     assert one_by_one != pytest.approx(tuned(tune=tune)[1], rel=1e-2)
@@ -117,7 +131,8 @@ def test_views_drawn_once_run_the_frozen_layers_once_and_may_live_on_disk():
 
 def test_a_loss_that_is_not_finite_stops_the_run():
     with pytest.raises(UserError, match="stopped being finite"):
-        tuned(lr=1e30)
+        config = Config(views=3, epochs=2, batch_size=4, lr=1e30)
+        refine3d.tune(load_state(STATE, 16).encoder, shots_of(sphere(6, 128)), config, Journal().epochs)
 
 
 def test_a_class_is_the_normalised_mean_of_its_sentences(cheap):
@@ -128,7 +143,7 @@ def test_a_class_is_the_normalised_mean_of_its_sentences(cheap):
 
 def test_a_view_turns_about_the_up_axis_and_scales_as_a_whole():
     clouds = sphere(1, 64).expand(200, -1, -1)
-    views = refine3d.make_views(clouds, torch.arange(200), 1, Inference(jitter=0))
+    views = refine3d.make_views(clouds, torch.arange(200), 1, Config(jitter=0))
     factors = views.norm(dim=2) / clouds.norm(dim=2)
     assert views[0].equal(clouds[0]) and 0.8 <= factors.min() < 0.82 and 1.18 < factors.max() <= 1.2
     assert_close(views[..., 1], clouds[..., 1] * factors[:, :1])
@@ -143,7 +158,7 @@ def test_a_view_turns_about_the_up_axis_and_scales_as_a_whole():
 )
 def test_the_vote(views, winner):
     probabilities = torch.tensor([[p if c == label else (1 - p) / 2 for c in range(3)] for label, p in views])
-    assert refine3d.decide(probabilities[None], Inference()).argmax(1).tolist() == [winner]
+    assert refine3d.decide(probabilities[None], Config()).argmax(1).tolist() == [winner]
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -151,7 +166,7 @@ def test_the_vote(views, winner):
 def test_the_vote_is_a_plain_count(seed, views, top):
     probabilities = torch.randn(4, views, 3, generator=torch.Generator().manual_seed(seed)).softmax(2)
     for rows, ours in zip(
-        probabilities.tolist(), refine3d.decide(probabilities, Inference(top=top)).argmax(1), strict=True
+        probabilities.tolist(), refine3d.decide(probabilities, Config(top=top)).argmax(1), strict=True
     ):
         votes = [row.index(max(row)) for row in sorted(rows, key=max, reverse=True)[:top]]
         assert ours == max(votes, key=votes.count)
@@ -159,39 +174,68 @@ def test_the_vote_is_a_plain_count(seed, views, top):
 
 def test_the_confidence_is_the_winners_among_its_voters_or_the_mean_of_the_kept_views():
     views = torch.tensor([[[0.55, 0.45], [0.02, 0.98], [0.5, 0.5], [0.65, 0.35]]])
-    assert_close(refine3d.decide(views, Inference()), torch.tensor([[0.6, 0.4]]))
-    assert_close(refine3d.decide(views, Inference(aggregate="mean")), torch.tensor([[1.22, 1.78]]) / 3)
-    assert_close(refine3d.decide(views, Inference(aggregate="mean", top=9)), torch.tensor([[0.43, 0.57]]))
+    assert_close(refine3d.decide(views, Config()), torch.tensor([[0.6, 0.4]]))
+    assert_close(refine3d.decide(views, Config(aggregate="mean")), torch.tensor([[1.22, 1.78]]) / 3)
+    assert_close(refine3d.decide(views, Config(aggregate="mean", top=9)), torch.tensor([[0.43, 0.57]]))
 
 
 def test_a_prediction_ignores_batch_size_and_order():
-    model, (objects, _, classes, _) = refine3d.load("tiny", device="cpu"), shots_of(sphere(9, 1024))
-    chances = refine3d.classify(model, objects, classes, Inference())
+    encoder, (clouds, _, z_text, _) = refine3d.load("tiny", device="cpu").encoder, shots_of(sphere(9, 1024))
+    chances = refine3d.classify(encoder, clouds, z_text, Config()).probabilities
     for rows in [4], [8, 2, 5]:
-        assert_close(refine3d.classify(model, objects.rows(rows), classes, Inference()), chances[rows])
+        assert_close(refine3d.classify(encoder, clouds[rows], z_text, Config()).probabilities, chances[rows])
 
 
 def test_views_are_drawn_a_bounded_batch_at_a_time():
-    batches = refine3d.test_views(sphere(64, 10_000), range(1024), Inference())
-    assert next(batches).numel() < 2**24
+    encoder = mock.Mock(side_effect=lambda views: views[:, 0].clone())
+    with mock.patch.object(refine3d, "make_views", lambda clouds, *_: clouds):
+        z = refine3d.embed_views(encoder, sphere(64, 10_000), range(10), Config())
+    assert z.shape == (64, 10, 3) and max(call.args[0].numel() for call in encoder.call_args_list) < 2**24
 
 
-@pytest.mark.parametrize("settings", [{}, {"tune": "middle"}, {"tune": "all"}, {"reestimate_bn": True}], ids=str)
-def test_two_tunings_share_only_their_common_layers(settings):
-    model, original, clouds = tuned(lr=0.05, **settings)[0], load_state(STATE, 16), sphere(2, 128)
-    assert refine3d.runs.Saved({}, dict.fromkeys(changed(model)), {}, {}).frozen_blocks(12) == model.frozen
-    assert_close(
-        refine3d.embed([model, original], clouds), torch.stack([model.encoder(clouds), original.encoder(clouds)])
-    )
+@pytest.mark.parametrize(
+    ("settings", "frozen"),
+    [({}, 11), ({"tune": "middle"}, 2), ({"tune": "all"}, None), ({"reestimate_bn": True}, None)],
+)
+def test_two_tunings_share_only_their_common_layers(settings, frozen):
+    model, original, clouds = tuned(lr=0.05, **settings)[0], load_state(STATE, 16).encoder, sphere(2, 128)
+    config = Config(views=0, epochs=0, **settings)
+    assert model._frozen == refine3d.tune(original, shots_of(clouds), config).frozen == frozen
+    question = Question(clouds, None, None, None, Quick(original, "fp32"), frozen)
+    assert_close(under_both(model.encoder, question, clouds), (model.encoder(clouds), original(clouds)))
+
+
+class PointMLP(refine3d.Encoder):
+    def __init__(self, width, dim):
+        super().__init__()
+        self.stem, self.head = nn.Linear(3, width), nn.Linear(width, dim)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.GELU(), nn.Linear(width, width)) for _ in range(2))
+
+    def below(self, clouds, frozen):
+        return (nn.Sequential(self.stem, *self.blocks[:frozen])(clouds[..., :3]),)
+
+    def above(self, features, frozen):
+        return F.normalize(self.head(nn.Sequential(*self.blocks[frozen:])(features[0]).amax(1)).float(), dim=1)
+
+
+@pytest.mark.parametrize("dim", [2, 37])
+def test_any_encoder_and_text_embeddings_of_any_width_need_no_file(dim):
+    torch.manual_seed(0)
+    labels, z_text = torch.arange(16) % 2, torch.eye(2, dim)
+    clouds = sphere(16, 64) * torch.tensor([[0.1, 1, 0.1], [1, 0.1, 1]])[labels, None]
+    encoder, config = PointMLP(32, dim), Config(alpha=0, lr=0.01, momentum=0.9, epochs=60, tune="all")
+    done = refine3d.tune(encoder, refine3d.Shots(clouds[:8], labels[:8], z_text), config)
+    before, after = (refine3d.classify(each, clouds[8:], z_text, config) for each in (encoder, done.encoder))
+    assert after.probabilities.argmax(1).tolist() == labels[8:].tolist() != before.probabilities.argmax(1).tolist()
+    assert after.views.shape == (8, 5, 2)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_an_exported_traced_or_compiled_encoder_gives_the_same_embedding(tmp_path):
+def test_an_exported_or_compiled_encoder_gives_the_same_embedding(tmp_path):
     encoder, clouds = refine3d.load("tiny", device="cpu").encoder, sphere(5, 256, seed=1)
     any_batch = ({0: torch.export.Dim.DYNAMIC},)
     torch.export.save(torch.export.export(encoder, (sphere(2, 256),), dynamic_shapes=any_batch), tmp_path / "e.pt2")
     assert_close(torch.export.load(tmp_path / "e.pt2").module()(clouds), encoder(clouds))
-    assert_close(torch.jit.trace(encoder, sphere(2, 256))(clouds), encoder(clouds))
     assert_close(torch.compile(encoder, fullgraph=True, backend="aot_eager")(clouds), encoder(clouds))
 
 

@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 import torch
 import trimesh
+from scipy.spatial.transform import Rotation
 
 import refine3d
 from refine3d.harness.clouds import load_cloud
 from refine3d.harness.data.task import Task
-from tests.commands import COMMAND, QUICK, run
+from tests.commands import COMMAND, QUICK, ROOT, run
 from tests.stand_in_model import HashTowers, cheap_towers
 from tests.test_folders import make
+from tests.test_formats import CORNERS, collada
 
 MAKERS = {
     "Crème box": lambda k: trimesh.creation.box((1, 0.6 + k / 10, 0.8)),
@@ -39,9 +41,9 @@ def scans(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[refine3d.Config, refine3d.Plus], ids=["paper", "plus"])
 def trained(scans, request):
-    """The cheap towers' class embeddings are random, so the paper's recipe needs a higher rate to reach them."""
+    """The cheap towers' class embeddings are random, so tuning needs a higher rate or more time to reach them."""
     folder, brisk = scans.with_name(request.param.recipe), {"lr": 0.1, "momentum": 0.9, "alpha": 0.1}
-    settings = brisk if request.param is refine3d.Config else {}
+    settings = brisk if request.param is refine3d.Config else {"epochs": 20}
     with cheap_towers():
         refine3d.train(request.param(data=str(scans), backbone="tiny", shots=2, views=4, out=folder, **settings))
     return folder
@@ -74,7 +76,7 @@ def test_predict_knows_the_runs_classes_and_takes_new_ones(trained, scans, cli, 
 @pytest.mark.parametrize(("files", "folds"), [(9, 1), (8, 4), (3, 4)])
 def test_no_shape_is_tested_by_a_model_that_saw_it(tmp_path, files, folds):
     make(tmp_path, *(f"{name}/{k}.npy" for name in ("cup", "pot") for k in range(files)))
-    trials = Task(refine3d.Plus(data=str(tmp_path), shots=4)).trials
+    trials = Task(refine3d.Plus(data=str(tmp_path), shots=4), training=True).trials
     tested = [name for _, (part,) in trials for name in part.ids]
     assert len(trials) == folds and len(tested) == len(set(tested)) == 2 * (files if folds > 1 else files - 4)
     assert not any({*shots.ids} & {*part.ids} for shots, (part,) in trials)
@@ -83,7 +85,7 @@ def test_no_shape_is_tested_by_a_model_that_saw_it(tmp_path, files, folds):
 def test_with_one_file_a_class_it_trains_by_plus_and_says_that_it_cannot_test(cli, cheap):
     make(Path("few"), "cup/a.npy", "pot/a.npy")
     output = cli("train", "--data", "few", "--backbone", "tiny", *QUICK, "--out", "run")
-    assert "No accuracy to report" in output and refine3d.load("run").run.recipe == "plus"
+    assert "No accuracy to report" in output and refine3d.load("run").config.recipe == "plus"
 
 
 def test_eval_knows_shots_by_their_content_and_not_by_their_names(trained, scans, cli, cheap):
@@ -147,17 +149,66 @@ def test_units_position_order_and_up_axis_do_not_change_the_answer(scans, cli):
 def test_one_bad_file_costs_the_others_nothing(scans, cli, capsys):
     Path("empty.ply").touch()
     files = [scans / "ball/0.ply", "empty.ply", "absent.obj", scans / "ball/1.obj"]
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, check=lambda stop: stop.code == 1):
         cli("predict", *files, "--backbone", "tiny", "--pictures", "pictures")
     output, errors = capsys.readouterr()
     assert len(output.splitlines()) == len(list(Path("pictures").iterdir())) == 2 and "y up" in output
     assert "empty.ply" in errors and "absent.obj" in errors and "Traceback" not in errors
 
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, check=lambda stop: stop.code == 1):
         cli("embed", *files, "--backbone", "tiny", "--out", "z.npy")
     z, cloud = np.load("z.npy"), torch.from_numpy(load_cloud(files[3], 1024).points)
     assert np.isnan(z).all(1).tolist() == [False, True, True, False]
     np.testing.assert_allclose(z[3], refine3d.load("tiny").encode_points(cloud[None])[0].cpu(), atol=1e-5)
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_embed_from_python_equals_the_command(number, scans, cli, request):
+    folder, files = ROOT / f"tests/format{number}", [scans / "ball/0.ply", scans / "Crème box/3.xyz"]
+    if number == 3:
+        request.getfixturevalue("cheap")
+        refine3d.load("tiny").fit(files, ["ball", "box"], up="z", epochs=2).save(folder := "run")
+    cli("embed", *files, "--run", folder, "--out", "z.npy")
+    model = refine3d.load(folder)
+    np.testing.assert_array_equal(model.embed(files), np.load("z.npy"))
+    assert not np.allclose(model.embed(files), refine3d.load("tiny").embed(files), atol=1e-4)
+
+
+def test_with_up_any_a_bare_backbone_finds_a_turned_copy(shared, cli):
+    originals = sorted((shared / "kinds/bones").glob("*/z0[0-3]*.npy"))
+    turns = Rotation.random(len(originals), rng=0)
+    for k, file in enumerate(originals):
+        np.save(f"{k}.npy", turns[k].apply(np.load(file).astype(float)))
+
+    def found(*flags):
+        cli("embed", *originals, *(f"{k}.npy" for k in range(len(originals))), "--backbone", "tiny", *flags)
+        z, z_turned = np.split(np.load("embeddings.npy"), 2)
+        return np.mean((z_turned @ z.T).argmax(1) == range(len(z)))
+
+    assert found("--up", "any") >= 0.95 and found("--up", "z") < 0.5
+
+
+def test_a_correct_up_changes_nothing_in_a_file_that_declares_it(tmp_path):
+    (file := tmp_path / "box.dae").write_text(collada(CORNERS[:, [0, 2, 1]] * [1, -1, 1], "Z_UP"))
+    model = refine3d.load("tiny")
+    np.testing.assert_array_equal(model.embed([file], up="z"), model.embed([file]))
+    assert not np.allclose(model.embed([file], up="x"), model.embed([file]), atol=1e-2)
+
+
+def test_a_tab_in_a_name_breaks_no_row(scans, cli):
+    shutil.copy(scans / "ball/0.ply", name := "a\tb\nc.ply")
+    (line,) = cli("embed", name, "--backbone", "tiny").splitlines()
+    assert line.split("\t")[:2] == ["0", r"a\tb\nc.ply"] and line.count("\t") == 2
+    assert predictions(cli("predict", name, "--backbone", "tiny", "--json"))[0]["file"] == name
+
+
+def test_predict_draws_pictures_and_refuses_what_only_load_can_choose(scans, tmp_path):
+    model, shapes = refine3d.load("tiny"), [scans / "ball/0.ply", np.loadtxt(scans / "ball/3.xyz")]
+    model.predict(shapes, pictures=str(tmp_path / "pictures"))
+    assert [path.read_bytes()[:4] for path in (tmp_path / "pictures").iterdir()] == [b"\x89PNG"] * 2
+    for name, value in ("device", "cpu"), ("backbone", "small"):
+        with pytest.raises(refine3d.UserError, match=f"predict takes no {name}"):
+            model.predict(shapes, **{name: value})
 
 
 def test_embed_never_overwrites_its_input(scans, cli):

@@ -28,8 +28,8 @@ def standing(chair):
 
 @pytest.fixture(scope="module")
 def lidar(shared, tmp_path_factory):
-    config = refine3d.Plus(data=str(shared / "scans/lidar"), backbone="small", shots=8, split="val")
-    return refine3d.train(refine3d.Plus(**config.changed(), out=tmp_path_factory.mktemp("lidar")))
+    out = tmp_path_factory.mktemp("lidar")
+    return refine3d.train(refine3d.Plus(data=shared / "scans/lidar", backbone="small", shots=8, split="val", out=out))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -37,7 +37,8 @@ def test_a_spoilt_chair_is_still_a_chair(standing, fault):
     xyz = FAULTS[fault](standing, np.random.default_rng(0))
     (answer,) = refine3d.load("small").predict([xyz])
     assert (answer["label"], answer["up"]) == ("chair", "z" if fault == "z up" else "y")
-    assert answer["removed"] >= 0.6 * (len(xyz) - len(standing))
+    added = max(0, len(xyz) - len(standing))
+    assert 0.6 * added <= answer["removed"] <= added + 0.05 * len(standing)
 
 
 def test_raw_leaves_a_file_as_it_is(standing):
@@ -46,20 +47,21 @@ def test_raw_leaves_a_file_as_it_is(standing):
     assert (cleaned["up"], raw["up"], raw["removed"]) == ("z", "y", 0) and raw["size"][0] > 1.9 > cleaned["size"][0]
 
 
-def test_a_floor_levels_a_tilted_camera_unless_the_axis_is_stated(standing):
+def test_a_floor_levels_a_tilted_camera_unless_the_stated_axis_is_far_from_it(standing):
     tilted = Rotation.from_euler("x", 150, degrees=True).apply(
         FAULTS["700 points of floor"](standing, np.random.default_rng(0))
     )
-    levelled, stated = (prepare(tilted, 1024, Handling(up)) for up in (None, "-y"))
-    assert levelled.up == "-y" and levelled.removed == stated.removed >= 700
-    assert np.ptp(levelled.debris[:, 1]) < 0.05 < 0.5 < np.ptp(stated.debris[:, 1])
+    levelled, near, far = (prepare(tilted, 1024, Handling(up)) for up in (None, "-y", "x"))
+    assert levelled.up == "-y" and levelled.removed == near.removed >= 700
+    assert max(np.ptp(each.debris[:, 1]) for each in (levelled, near)) < 0.05
+    assert (far.up, far.reason) == ("x", "stated")
     assert levelled.debris[:, 1].mean() < levelled.points[:, 1].min()
 
 
 @pytest.mark.parametrize(
-    ("place", "up"), [((0, 0, 0), "y"), ((5e5, 5e6, 300), "z"), ((5e5, 300, 5e6), "y"), ((0.3, 0, 1), "z")]
+    ("place", "up"), [((0, 0, 0), "y"), ((5e5, 5e6, 300), "z"), ((5e5, 300, 5e6), "y"), ((0.3, 0, 1), "y")]
 )
-def test_where_a_shape_lies_tells_the_axis_of_one_that_looks_alike_any_way_up(place, up):
+def test_map_coordinates_tell_the_axis_of_one_that_looks_alike_any_way_up(place, up):
     assert prepare(trimesh.creation.icosphere(3).vertices + place, 64, Handling()).up == up
 
 
@@ -72,17 +74,21 @@ def test_lidar_needs_no_flag_and_later_files_are_treated_as_the_shots_were(lidar
     ] == [("car", "z")] * 2
 
 
-def test_a_run_on_y_up_text_takes_the_same_objects_as_las(standing, cli, cheap):
+def test_what_a_las_declares_beats_what_a_run_learned_and_the_user_beats_both(standing, cli, cheap):
     for name, stretch in ("tall", [1, 1.5, 1]), ("wide", [2, 1, 1]):
         Path("scans", name).mkdir(parents=True)
         np.savetxt(f"scans/{name}/a.xyz", standing * stretch)
     cli("train", "--data", "scans", "--backbone", "tiny", "--epochs", "1", "--out", "run")
     survey = laspy.create()
     survey.header.scales = [1e-5] * 3
-    survey.x, survey.y, survey.z = np.loadtxt("scans/wide/a.xyz").T
-    survey.write("a.las")
-    text, las = refine3d.load("run").predict(["scans/wide/a.xyz", "a.las"])
-    assert las["up"] == "y" and las["confidence"] == pytest.approx(text["confidence"], abs=0.01)
+    xyz = np.loadtxt("scans/wide/a.xyz")
+    for name, points in ("a.las", FAULTS["z up"](xyz, None)), ("lying.las", xyz):
+        survey.x, survey.y, survey.z = points.T
+        survey.write(name)
+    model = refine3d.load("run")
+    answers = model.predict(["scans/wide/a.xyz", "a.las"]) + model.predict(["lying.las"], up="y")
+    assert [each["up"] for each in answers + model.predict(["lying.las"])] == list("yzyz")
+    assert [each["confidence"] for each in answers] == pytest.approx([answers[0]["confidence"]] * 3, abs=0.01)
 
 
 def test_a_run_keeps_its_own_kinds_and_flags_strangers(lidar, shared):
@@ -91,7 +97,7 @@ def test_a_run_keeps_its_own_kinds_and_flags_strangers(lidar, shared):
     assert (
         np.mean([each["unknown"] for each in own]) <= 0.15 and np.mean([each["unknown"] for each in strangers]) >= 0.7
     )
-    assert all(each["confidence"] >= each["top"][1]["confidence"] for each in own + strangers)
+    assert np.mean([each["label"] == Path(each["file"]).parent.name for each in own]) >= 0.9
 
 
 @pytest.mark.parametrize(("shots", "up"), [(["a.xyz", "b.ply"], "yy"), (["a.las"], "zz"), (["a.obj", "b.stl"], "yz")])

@@ -13,13 +13,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import refine3d
 from refine3d import UserError
 from refine3d.harness import runs, storage
 from refine3d.harness.backbones import towers, weights
+from refine3d.harness.cli import command
 from tests.commands import COMMAND, QUICK, QUICK_DEMO, ROOT, run
-from tests.stand_in_model import sphere
+from tests.stand_in_model import cheap_towers, sphere
+from tests.test_folders import make
 
 
 def results(folder):
@@ -33,14 +36,14 @@ def contents(folder):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "demo"
-    refine3d.main([*QUICK_DEMO, "--out", str(folder)])
+    command([*QUICK_DEMO, "--out", str(folder)])
     return folder
 
 
 def test_the_demo_learns_with_no_download(cli):
     with mock.patch.object(towers.Towers, "build", side_effect=AssertionError("CLIP was loaded")):
-        assert "backbone small" in cli(*QUICK_DEMO, "--split", "val")
-        flags = "--backbone", "tiny", "--views", "4", "--views-once", "--split", "val"
+        assert "backbone small" in cli(*QUICK_DEMO, "--backbone", "small", "--split", "val")
+        flags = "--views", "4", "--views-once", "--split", "val"
         output = cli("train", "--data", "demo", *flags, "--out", "run")
     saved = results("run")
     assert saved["accuracy"]["base"] >= saved["zero_shot"]["base"] + 10
@@ -54,10 +57,12 @@ def test_a_folder_holds_what_the_manual_says(finished):
         "results.json",
         "summary.png",
         "classes.safetensors",
+        "learned.safetensors",
         "method.py",
     }
-    assert all(key.startswith("blocks.5.") for key in storage.read_tensors(finished / "tuned.safetensors")[0])
-    assert len(saved["shots"]["indices"]) == 10 and saved["format"] == 2
+    tuned, last = storage.read_tensors(finished / "tuned.safetensors")[0], len(refine3d.load("tiny").encoder.blocks) - 1
+    assert {tuple(key.split(".")[:2]) for key in tuned} == {("blocks", str(last))}
+    assert len(saved["shots"]["indices"]) == 10 and saved["format"] == 3
     with (finished / "predictions.csv").open() as file:
         rows = list(csv.DictReader(file))
     base, new = (
@@ -93,7 +98,7 @@ def test_a_finished_run_is_skipped_and_never_overwritten(finished, cli):
 def test_a_run_killed_again_and_again_ends_with_the_same_result(tmp_path):
     command, folder = [*COMMAND, *QUICK_DEMO, "--epochs", "30", "--out"], tmp_path / "killed"
     run(*command, tmp_path / "whole")
-    for sign in "progress.pt", "tuned.safetensors":  # while it trains, and while it tests
+    for sign in "progress.pt", "tuned.safetensors":  # while it trains, and while it writes its results
         with subprocess.Popen([*command, folder], stderr=subprocess.DEVNULL) as process:
             while not (folder / sign).exists() and process.poll() is None:
                 time.sleep(0.005)
@@ -118,17 +123,16 @@ class TwoGroups(refine3d.Config):
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_resuming_takes_only_the_steps_that_are_left_for_every_parameter_group(tmp_path, damaged):
-    config = TwoGroups(data="demo", shots=2, views=2, epochs=4, test_views=1, split="val", out=tmp_path / "whole")
-    refine3d.train(config)
-    config, rates, step = dataclasses.replace(config, out=tmp_path / "killed"), [], refine3d.step
+    config = TwoGroups(data="demo", shots=2, views=2, epochs=4, test_views=1, split="val", code="unchanged")
+    refine3d.train(dataclasses.replace(config, out=tmp_path / "whole"))
+    config, rates = dataclasses.replace(config, out=tmp_path / "killed"), []
 
-    def watch(batch, optimizer, config):
+    def watch(optimizer, *_):
         rates.append([group["lr"] for group in optimizer.param_groups])
         if len(rates) == 3:
             raise Killed
-        return step(batch, optimizer, config)
 
-    with mock.patch.object(refine3d, "step", side_effect=watch):
+    with register_optimizer_step_pre_hook(watch):
         with pytest.raises(Killed):
             refine3d.train(config)
         if damaged:
@@ -140,12 +144,63 @@ def test_resuming_takes_only_the_steps_that_are_left_for_every_parameter_group(t
     assert contents(config.out) == contents(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("file", ["tuned.safetensors", "classes.safetensors", "predictions.csv"])
-def test_train_repairs_its_folder(finished, cli, file):
-    path = shutil.copytree(finished, Path("run")) / file
-    path.write_bytes(path.read_bytes()[:-4] + b"oops") if file.startswith("tuned") else path.unlink()
-    cli(*QUICK_DEMO, "--out", "run")
-    assert contents("run") == contents(finished) and refine3d.load("run").run.known
+def everything(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}
+
+
+FILES = ["results.json", "predictions.csv", "summary.png", "method.py"]
+FILES += [f"{name}.safetensors" for name in ("tuned", "learned", "classes")]
+
+
+@pytest.fixture(scope="module")
+def brief(tmp_path_factory):
+    """A run that is quick to make again, and its command."""
+    top = tmp_path_factory.mktemp("brief")
+    make(top / "shapes", *(f"{split}/{name}/{k}.npy" for split in ("train", "test") for name in "ab" for k in "01"))
+    flags = ["train", "--data", str(top / "shapes"), "--backbone", "tiny", "--up", "y", *QUICK]
+    with cheap_towers():
+        command([*flags, "--out", str(top / "run")])
+    return top / "run", flags
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        *((file, None) for file in FILES),
+        *((file, lambda old: old[:-4] + b"oops") for file in FILES),
+        ("results.json", lambda old: old.replace(b'"tested": 2', b'"tested": 3')),
+        ("results.json", lambda old: old.replace(b'"checksum"', b'"checksun"')),
+        ("results.json", lambda old: old.replace(b'"identity": "', b'"identity": "0')),
+    ],
+)
+def test_train_makes_a_damaged_or_missing_file_again_and_keeps_what_was_there(brief, cli, cheap, file, damage):
+    path = shutil.copytree(brief[0], Path("run")) / file
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    before = everything("run")
+    cli(*brief[1], "--out", "run")
+    (kept,) = Path("run/earlier").iterdir()
+    assert everything(kept) == before != everything(brief[0])
+    assert everything("run") | {"results.json": 0} == everything(brief[0]) | {"results.json": 0}
+    assert results("run")["classes"] == results(brief[0])["classes"] and refine3d.load("run").known
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("method.py", "print('mine')"),
+        ("predictions.csv", "a,b"),
+        ("results.json", '{"accuracy": 1}'),
+        ("results.json", '{"format": 1, "shots": 3}'),
+        ("results.json", "[]"),
+    ],
+)
+@pytest.mark.parametrize("name", ["train", "eval"])
+def test_a_folder_with_a_users_own_file_is_refused_and_left_as_it_is(cli, name, file, content):
+    Path("mine").mkdir()
+    Path("mine", file).write_text(content)
+    with pytest.raises(SystemExit, match=f"{file} of your own.*another --out"):
+        cli(name, "--data", "demo", "--split", "val", "--out", "mine")
+    assert {path.name: path.read_text() for path in Path("mine").iterdir()} == {file: content}
 
 
 @pytest.mark.parametrize("damage", [lambda old: old[:130], lambda old: b"", lambda old: old[:-4] + b"\xff" * 4])
@@ -169,6 +224,12 @@ def test_a_damaged_embedding_is_computed_again(tmp_path, monkeypatch, damage):
 )
 def test_a_full_disk_or_gpu_gets_one_message(cli, error, message):
     with mock.patch.object(Path, "write_bytes", side_effect=error), pytest.raises(SystemExit, match=message):
+        cli(*QUICK_DEMO)
+
+
+def test_running_out_of_ram_gets_one_message(cli):
+    greedy = mock.patch.object(refine3d, "tune", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with greedy, pytest.raises(SystemExit, match=r"^error: This machine ran out of memory.*--batch-size"):
         cli(*QUICK_DEMO)
 
 
@@ -226,10 +287,10 @@ def test_a_changed_prompt_file_makes_another_run(cli, cheap, tmp_path):
 
 
 def test_a_run_refuses_another_backbone(finished, tmp_path):
-    state, metadata = storage.read_tensors(weights.BUNDLED["small"])
+    state, metadata = storage.read_tensors(weights.BUNDLED["tiny"])
     storage.write_tensors(tmp_path / "same.safetensors", state, **metadata)
     storage.write_tensors(tmp_path / "other.safetensors", state | {"cls_token": state["cls_token"] + 0.1}, **metadata)
-    assert refine3d.load(finished, backbone=str(tmp_path / "same.safetensors")).run
+    assert refine3d.load(finished, backbone=str(tmp_path / "same.safetensors")).taught
     with pytest.raises(UserError, match="tuned from other weights"):
         refine3d.load(finished, backbone=str(tmp_path / "other.safetensors"))
 
@@ -264,7 +325,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         (["--lr", "nan"], "--lr cannot be nan"),
         (["--lr", "1e30"], "stopped being finite"),
         (["--device", "cuda:99"], "cannot use device"),
-        (["--data", "nowhere"], "neither a folder nor a data set"),
+        (["--data", "nowhere"], "neither a folder, a table nor a data set"),
         (["--recipe", "plus", "--use-size"], "no real size"),
         (["--prompts", "none.json"], "No prompt file"),
     ],
@@ -282,7 +343,7 @@ def test_a_run_of_format_1_opens_whole(cli):
     cli("eval", "--data", "demo", "--run", folder, "--precision", "fp32", "--out", "again")
     assert results("again")["accuracy"] == pytest.approx(runs.read_results(folder)["accuracy"], abs=0.4)
     (answer,) = model.predict([sphere(1, 1024)[0] * torch.tensor([1, 0.1, 9])])
-    assert (answer["up"], answer["unknown"]) == ("y", False) and answer["label"] in model.run.classes
+    assert (answer["up"], answer["unknown"]) == ("y", False) and answer["label"] in model.classes
     shutil.copytree(folder, "runs/old")
     assert f"{results(folder)['accuracy']['base']:.2f}" in cli("report", "runs")
 
@@ -291,7 +352,7 @@ def test_the_command_of_a_run_of_format_1_keeps_it_and_trains_again(cli):
     shutil.copytree(ROOT / "tests/format1", "run")
     cli(*QUICK_DEMO, "--backbone", "tiny", "--recipe", "plus", "--out", "run")
     (kept,) = Path("run/earlier").iterdir()
-    assert contents(kept) == contents(ROOT / "tests/format1") and results("run")["format"] == 2
+    assert contents(kept) == contents(ROOT / "tests/format1") and results("run")["format"] == 3
 
 
 def test_a_run_of_format_2_opens_whole_with_an_empty_cache(cli):
@@ -301,4 +362,23 @@ def test_a_run_of_format_2_opens_whole_with_an_empty_cache(cli):
         shapes = sphere(2, 300, seed=99) * torch.tensor([[0.2, 0.2, 3], [1, 1, 0.1]])[:, None]
         answers = model.predict([*shapes, sphere(1, 300)[0].sign() + sphere(1, 300)[0] / 9])
     assert [(each["label"], each["up"]) for each in answers[:2]] == [("rod", "z"), ("disc", "z")]
-    assert answers[2]["unknown"] and "head.size" in model.extras and model.run.past.signatures.shape == (12, 15)
+    assert (
+        answers[2]["unknown"] and "head.size" in model.learned.tensors and model.known["signatures"].shape == (12, 15)
+    )
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_run_of_an_earlier_format_is_saved_whole(number, tmp_path):
+    stored, shapes = refine3d.load(ROOT / f"tests/format{number}"), sphere(3, 200)
+    stored.save(tmp_path)
+    assert results(tmp_path)["format"] == 3 and refine3d.load(tmp_path).predict(shapes) == stored.predict(shapes)
+
+
+@pytest.mark.parametrize("up", ["z", "any"])
+def test_the_axis_of_a_users_files_does_not_turn_a_benchmark(tmp_path, up):
+    """The stored run was given --up z."""
+    path = shutil.copytree(ROOT / "tests/format2", tmp_path / "run") / "results.json"
+    path.write_text(path.read_text().replace('"up": "z"', f'"up": "{up}"'))
+    options = {"data": "demo", "split": "val", "prompts": "shipped", "test_views": 1, "out_root": tmp_path}
+    tuned = refine3d.evaluate(refine3d.Evaluation(**options, run=path.parent))
+    assert tuned["zero_shot"] == refine3d.evaluate(refine3d.Evaluation(**options, protocol="all-classes"))["zero_shot"]
