@@ -16,6 +16,8 @@ from . import poses
 
 WEIGHTS = (0, 0.125, 0.25, 0.5, 0.75, 1, 1.5, 2, 3)  # that a source of logits can be given
 LEAD = 5  # by how many logits a typical class leads its nearest rival, at a weight of 1
+ROUNDING = 0.02  # differences under this share of a feature may be no more than bf16's
+STRAYING = 3  # nats that it costs to give a source a weight that is 1 off its usual one
 MISLABELLED = 0.05  # the share of shots that may be wrong, so that none of them decides alone
 
 
@@ -57,16 +59,19 @@ def gaussians(x: Tensor, labels: Tensor, classes: int, floor: float | None = Non
     Returns those maps (C, F + 1), with the bias last. They are log-likelihoods if `floor` gives the least variance.
     Otherwise each feature is standardised, and the logits, which would be far too sure of themselves, are tempered.
     """
-    center, unit = x.mean((0, 1)), 1 if floor else x.std((0, 1), correction=0) + 1e-6
-    x, members = (x - center) / unit, F.one_hot(labels, classes).float()
-    means = F.normalize(members, p=1, dim=0).T @ x.mean(1)  # (C, F)
-    spread = (x - means[labels, None]).flatten(0, 1) / math.sqrt(x.shape[0] * x.shape[1])
-    ball = floor or spread.square().sum() / x.shape[2] / 2 + 1e-3  # there are few shots, so shrink towards a ball
-    if len(spread) < x.shape[2]:  # the same by Woodbury's identity, with the smaller matrix
+    center, width = x.mean((0, 1)), x.shape[2]
+    unit = 1 if floor else x.std((0, 1), correction=0) + ROUNDING * center.abs() + 1e-6
+    x = (x - center) / unit
+    means = F.normalize(F.one_hot(labels, classes).float(), p=1, dim=0).T @ x.mean(1)  # (C, F)
+    # An answer rests on one view or on the mean of several, so views count at half their distance from that mean.
+    spread = ((x + x.mean(1, keepdim=True)) / 2 - means[labels, None]).flatten(0, 1)
+    spread /= math.sqrt(len(spread))
+    ball = floor or spread.square().sum() / width / 2 + 0.01  # there are few shots, so shrink towards a ball
+    if len(spread) < width:  # the same by Woodbury's identity, with the smaller matrix
         inner = torch.linalg.solve(spread @ spread.T + ball * torch.eye(len(spread)), spread @ means.T)
         weight = (means - inner.T @ spread) / ball
     else:
-        weight = torch.linalg.solve(spread.T @ spread + ball * torch.eye(x.shape[2]), means.T).T
+        weight = torch.linalg.solve(spread.T @ spread + ball * torch.eye(width), means.T).T
     bias = -(weight * means).sum(1) / 2
     maps = torch.column_stack([weight / unit, bias - weight @ (center / unit)])
     at_means = means @ weight.T + bias  # (C, C)
@@ -103,5 +108,5 @@ def weigh(sources: Sequence[tuple[Tensor, float]], labels: Tensor) -> tuple[floa
     for weights in itertools.product(*(WEIGHTS if logits.any() else [0] for logits, _ in sources)):
         right = (each @ each.new_tensor(weights)).softmax(1)[torch.arange(len(labels)), labels]
         cost = -((1 - MISLABELLED) * right + MISLABELLED / each.shape[1]).log().sum()
-        trials.append((float(cost + (torch.tensor(weights) - usual).square().sum()), list(weights)))
+        trials.append((float(cost + STRAYING * (torch.tensor(weights) - usual).square().sum()), list(weights)))
     return min(trials)

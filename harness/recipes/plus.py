@@ -15,7 +15,7 @@ from .paper import Learned, Lesson, Question, Recipe, Verdict, under_both
 
 VIEWS = 4  # of each shot, for the head
 FEWEST = 8  # shots that cross-validation can judge. With fewer, nothing is chosen.
-MARGIN = 2  # nats by which the principal axes must explain the labels better than standing upright does
+TUNED = 1.0
 SIZE_VARIANCE = 0.05**2  # the least that is assumed of a class's log-size
 
 
@@ -36,19 +36,19 @@ class Plus(Recipe):
     head: float = 1.0  # a factor on the weight that the shots give the Gaussian head; 0 turns it off
     use_size: bool = False  # all files are in the same real unit, so the head may use each object's size
     # 2. Stay close to the untuned encoder. That replaces the renders, and allows a short schedule with Adam.
-    distill: float = 5.0  # weight of the cosine distance to the untuned encoder's embedding of the same view
+    distill: float = 1.0  # weight of the cosine distance to the untuned encoder's embedding of the same view
     alpha: float = 0.0  # weight of the image loss
-    views: int = 8  # K, views of each shot; 0 trains on the clouds as they are
+    views: int = 4  # K, views of each shot; 0 trains on the clouds as they are
     views_once: bool = True  # draw the views once, so that the frozen layers run once and not every epoch
     epochs: int = 6  # passes over the shots
     batch_size: int = 8  # B, objects in a step, each with all its views
-    lr: float = 0.001  # Adam's first learning rate
+    lr: float = 0.002  # Adam's first learning rate
     momentum: float = 0.9  # Adam's beta 1
     # 3. Average the views, since a vote throws away how sure each one is, and stop when the answer is clear.
     test_views: int = 4  # the most views of a test shape, the cloud itself among them
     top: int = 1024  # how many of the most confident views are kept; by default all
     aggregate: Literal["vote", "mean"] = "mean"  # how the kept views decide
-    sure: float = 10.0  # no more views once the best class is this many times as probable as the next; 0 takes them all
+    sure: float = 5.0  # no more views once the best class is this many times as probable as the next; 0 takes them all
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, self.lr, (self.momentum, 0.999), weight_decay=self.weight_decay)
@@ -62,11 +62,12 @@ class Plus(Recipe):
             raise UserError(f"The shapes of {self.data} have no real size. Leave out --use-size.")
         choosing = self.head > 0 and int(head.judged(labels, lesson.folds).sum()) >= FEWEST
         ways = [False] if self.up == "any" else [True, False] if choosing and lesson.radii is not None else [True]
-        _, weights, upright, features, sizes = min(self._tried(lesson, way, choosing) for way in ways)
+        trials = [self._tried(lesson, way, choosing) for way in ways]
+        _, weights, upright, features, sizes = min(trials, key=lambda trial: trial.cost)
 
         tuning = upright and weights[0] > 0  # tuning only serves the text, which knows only upright objects
         encoder = super().learn(lesson).encoder if tuning else lesson.encoder
-        tensors = {"text": torch.tensor(weights[0] * 1.0)}
+        tensors = {"text": torch.tensor(weights[0] * (TUNED if tuning else 1.0))}
         tensors["head"] = self.head * weights[1] * head.gaussians(features, labels, classes)
         if self.use_size:
             tensors["size"] = weights[2] * head.gaussians(sizes, labels, classes, SIZE_VARIANCE)
@@ -88,7 +89,7 @@ class Plus(Recipe):
         rows = head.judged(labels, lesson.folds)
         sources = held_out(features, sizes, z_text * lesson.meaningful, labels, lesson.folds, upright, self)
         cost, weights = head.weigh([(logits[rows], usual) for logits, usual in sources], labels[rows])
-        return Trial(cost + MARGIN * (not upright), weights, upright, features, sizes)
+        return Trial(cost, weights, upright, features, sizes)
 
     def answer(self, learned: Learned, question: Question) -> Verdict:
         """One view after another. Once the answer for an object is clear, the mean so far stands in for the rest."""
@@ -106,16 +107,18 @@ class Plus(Recipe):
         return Verdict(refine3d.decide(seen, self), seen, z_untuned)
 
     def look(self, learned: Learned, question: Question, k: int) -> tuple[Tensor, Tensor]:
-        """The logits (B, C) of view k, and its untuned embedding."""
+        """The logits (B, C) of view k, and its untuned embedding. A name that had no shots is scored zero-shot."""
+        known, tensors, upright = question.taught >= 0, learned.tensors, learned.upright
+        clouds = question.clouds if upright else poses.principal(question.clouds)
         with head.listening(question.untuned) as heard:
-            z, z_untuned = under_both(learned.encoder, question, poses.view(question.clouds, k, learned.upright, self))
-        known, tensors = question.taught >= 0, learned.tensors
+            z, z_untuned = under_both(learned.encoder, question, poses.view(clouds, k, upright, self))
         by_shots = head.logits(head.joined(heard, z_untuned), tensors["head"])
         if "size" in tensors and question.radii is not None:
-            by_shots += head.logits(log_sizes(question.clouds, question.radii, learned.upright), tensors["size"])
+            by_shots += head.logits(log_sizes(clouds, question.radii, upright), tensors["size"])
         by_text = z @ question.z_text[known].T / self.temperature
         ranks = tensors["text"] * by_text + by_shots[:, question.taught[known]]
-        return reordered(z_untuned @ question.z_text.T / self.temperature, known, ranks), z_untuned
+        z = z_untuned if upright or known.all() else question.untuned(poses.view(question.clouds, k, True, self))
+        return reordered(z @ question.z_text.T / self.temperature, known, ranks), z_untuned
 
 
 def held_out(
