@@ -15,7 +15,7 @@ from .paper import Learned, Lesson, Question, Recipe, Verdict, under_both
 
 VIEWS = 4  # of each shot, for the head
 FEWEST = 8  # shots that cross-validation can judge. With fewer, nothing is chosen.
-TUNED = 1.0
+TUNED = 2  # how much more the text weighs after tuning than cross-validation, which comes before, found it to
 SIZE_VARIANCE = 0.05**2  # the least that is assumed of a class's log-size
 
 
@@ -36,13 +36,13 @@ class Plus(Recipe):
     head: float = 1.0  # a factor on the weight that the shots give the Gaussian head; 0 turns it off
     use_size: bool = False  # all files are in the same real unit, so the head may use each object's size
     # 2. Stay close to the untuned encoder. That replaces the renders, and allows a short schedule with Adam.
-    distill: float = 1.0  # weight of the cosine distance to the untuned encoder's embedding of the same view
+    distill: float = 5.0  # weight of the cosine distance to the untuned encoder's embedding of the same view
     alpha: float = 0.0  # weight of the image loss
-    views: int = 4  # K, views of each shot; 0 trains on the clouds as they are
+    views: int = 8  # K, views of each shot; 0 trains on the clouds as they are
     views_once: bool = True  # draw the views once, so that the frozen layers run once and not every epoch
     epochs: int = 6  # passes over the shots
     batch_size: int = 8  # B, objects in a step, each with all its views
-    lr: float = 0.002  # Adam's first learning rate
+    lr: float = 0.001  # Adam's first learning rate
     momentum: float = 0.9  # Adam's beta 1
     # 3. Average the views, since a vote throws away how sure each one is, and stop when the answer is clear.
     test_views: int = 4  # the most views of a test shape, the cloud itself among them
@@ -67,13 +67,14 @@ class Plus(Recipe):
 
         tuning = upright and weights[0] > 0  # tuning only serves the text, which knows only upright objects
         encoder = super().learn(lesson).encoder if tuning else lesson.encoder
-        tensors = {"text": torch.tensor(weights[0] * (TUNED if tuning else 1.0))}
+        text = weights[0] * (TUNED if tuning and choosing and self.epochs else 1.0)
+        tensors = {"text": torch.tensor(float(text))}
         tensors["head"] = self.head * weights[1] * head.gaussians(features, labels, classes)
         if self.use_size:
             tensors["size"] = weights[2] * head.gaussians(sizes, labels, classes, SIZE_VARIANCE)
         chosen = "The shots chose" if choosing else "Nothing was chosen by the shots"
         chosen += f": objects {'upright' if upright else 'on their principal axes, in any pose'}; "
-        chosen += f"the text weighs {weights[0]:g}, the head {self.head * weights[1]:g}"
+        chosen += f"the text weighs {text:g}, the head {self.head * weights[1]:g}"
         chosen += f", size {weights[2]:g}" * self.use_size + ("." if tuning else ". The encoder is not tuned.")
         return Learned(encoder, tensors, upright, chosen)
 
