@@ -79,10 +79,6 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-def hardware(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
-
-
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
     """CUDA sums gradients in a fixed order, as a CPU does anyway."""

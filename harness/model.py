@@ -208,10 +208,9 @@ class Model:
         flags = opened | {"data": "fit", "shots": max(Counter(names).values())} | flags
         kind = recipes.named(recipe) if isinstance(recipe, str) else recipe
         config = settings.checked(recipes.as_recipe(settings.from_keywords(kind, flags, "fit")))
-        label_of = {name: label for label, name in enumerate(classes)}
-        entries = [Entry(str(place), source, label_of[names[place]]) for place, source in enumerate(sources)]
+        entries = [Entry(str(place), source, classes.index(names[place])) for place, source in enumerate(sources)]
         options = config.points or self.backbone.points, handling_of(config, None), getattr(config, "use_size", False)
-        task = Task(config, True, data=Own("fit", lambda: OwnFiles(Listing("the list", classes, entries), *options)))
+        task = Task(config, True, data=Own(lambda: OwnFiles(Listing("the list", classes, entries), *options)))
         model = self.trained(config, task, identity.describe(config, task, self.backbone), Journal())
         if model.learned.chosen:
             say(model.learned.chosen)
@@ -228,10 +227,9 @@ class Model:
         with torch.no_grad():
             z = self.untuned(objects.clouds if model.learned.upright else poses.principal(objects.clouds))
         model.known = familiarity.fit(z.cpu(), shots.labels, objects if task.sized else None)
-        model.known["sentences"] = towers.encode_text([each for group in task.sentences for each in group])
+        model.known["sentences"] = towers.encode_text([each for group in task.sentences for each in group]).cpu()
         if shots.files:
             model.known["signatures"] = torch.from_numpy(twins.unplaced(signatures_of(shots.files)))
-        model.known = {key: tensor.cpu() for key, tensor in model.known.items()}
         model.results = about | journal.results() | recipes.needed_to_answer(config)
         model.results |= Rows().results(task.classes, [shots.classes[label] for label in shots.labels.tolist()])
         model.results |= {

@@ -71,7 +71,7 @@ def assert_holds(dataset, split_name, variant="", normalised=True, points=500):
 def test_every_set_is_upright_cut_and_labelled(root, name):
     classes, variant, splits, normalised, prompts = SETS[name]
     dataset = open_dataset(name, root, 500)
-    assert (dataset.name, dataset.classes, dataset.prompts) == (name, toy.CLASSES[classes], prompts)
+    assert (dataset.classes, dataset.prompts) == (toy.CLASSES[classes], prompts)
     assert dataset.protocol == ("base-to-new" if "val" in splits else "all-classes")
     for split in "train", "val", "test":
         if split in splits:
@@ -152,7 +152,6 @@ def test_any_rows_in_any_order(root, name):
     rows = [len(split) - 1, 3, 0, 3, len(split) // 2]
     assert torch.equal(split.read(rows), everything(split)[rows])
     assert torch.equal(split.read(torch.tensor(rows)), split.read(rows))
-    assert split.read([]).shape == (0, 64, 6)
 
 
 def test_ids_are_rows_or_relative_paths(root):

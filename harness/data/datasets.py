@@ -36,14 +36,13 @@ class Split:
     uncut: Clouds | None = None  # where the source stores more points than `clouds` gives
     files: Sequence[Cloud] | None = None  # of a user's own folder: all that is known of each
     groups: Sequence[str | None] | None = None  # and the object or patient that each is a scan of
+    corrupted: "Split | None" = None  # how clean training shapes look where they are tested
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def read(self, indices: Sequence[int]) -> torch.Tensor:
         """(n, N, 6) float32: xyz as the model must see it, then rgb."""
-        if not len(indices):
-            return self.read([0])[:0]
         return torch.from_numpy(np.stack(self.clouds([int(index) for index in indices]), dtype=np.float32))
 
     def dense(self, indices: Sequence[int]) -> list[np.ndarray]:
@@ -55,7 +54,6 @@ class Split:
 class Dataset(ABC):
     """Nothing is read or downloaded until `classes` or `split` asks for it."""
 
-    name: str
     prompts: str | None = None  # the shipped prompt list
     protocol: str = "all-classes"
 
@@ -71,10 +69,6 @@ class Dataset(ABC):
     @abstractmethod
     def split(self, name: SplitName) -> Split | None:
         """None where the data has no such split."""
-
-    def for_testing(self, name: SplitName) -> Split | None:
-        """Corrupted data corrupts even its training shapes where they are tested."""
-        return self.split(name)
 
 
 def is_own(name: str) -> bool:
@@ -104,7 +98,7 @@ def open_dataset(
     if name == "demo":
         return _Demo(points, files.up)
     if folders.is_own(name):
-        return Own(name, lambda: OwnFiles(folders.read_listing(Path(name).expanduser()), points, files, sized))
+        return Own(lambda: OwnFiles(folders.read_listing(Path(name).expanduser()), points, files, sized))
     clean, _, kind = name.rpartition("+")
     if clean and kind in corruptions.CORRUPTIONS:
         cut = min(points, corruptions.POINTS)
@@ -118,7 +112,7 @@ def open_dataset(
 
 class _Benchmark(Dataset):
     def __init__(self, name: str, root: Path, points: int, up: str | None, peer_axes: bool) -> None:
-        self.name, self.root, self.points, self.up, self.peer_axes = name, root, points, up, peer_axes
+        self.root, self.points, self.up, self.peer_axes = root, points, up, peer_axes
         self.benchmark = BENCHMARKS[name]
         self.prompts, self.protocol = self.benchmark.prompts, self.benchmark.protocol
 
@@ -157,8 +151,7 @@ class _Benchmark(Dataset):
 
 
 class _Demo(Dataset):
-    name = prompts = "demo"
-    protocol = "base-to-new"
+    prompts, protocol = "demo", "base-to-new"
 
     def __init__(self, points: int, up: str | None) -> None:
         self.points, self.up = points, up or "y"
@@ -180,8 +173,8 @@ class _Demo(Dataset):
 
 
 class Own(Dataset):
-    def __init__(self, name: str, read: Callable[[], OwnFiles]) -> None:
-        self.name, self.read = name, read
+    def __init__(self, read: Callable[[], OwnFiles]) -> None:
+        self.read = read
 
     @cached_property
     def own(self) -> OwnFiles:
@@ -209,8 +202,7 @@ class _Corrupted(Dataset):
     """Trains on the clean data. Val and test are corrupted from `source`, the same data at 1,024 points or fewer."""
 
     def __init__(self, clean: Dataset, source: Dataset, kind: str, points: int) -> None:
-        self.name, self.prompts, self.protocol = f"{clean.name}+{kind}", clean.prompts, "all-classes"
-        self.clean, self.source, self.kind, self.points = clean, source, kind, points
+        self.clean, self.source, self.kind, self.points, self.prompts = clean, source, kind, points, clean.prompts
 
     @property
     def own(self) -> OwnFiles | None:
@@ -221,11 +213,6 @@ class _Corrupted(Dataset):
         return self.clean.classes
 
     def split(self, name: SplitName) -> Split | None:
-        if name != "train":
-            return self.for_testing(name)
-        return (split := self.clean.split(name)) and replace(split, official=False)
-
-    def for_testing(self, name: SplitName) -> Split | None:
         if not (split := self.source.split(name)):
             return None
 
@@ -236,7 +223,9 @@ class _Corrupted(Dataset):
         def clouds(indices: Sequence[int]) -> list[np.ndarray]:
             return list(map(corrupt, split.clouds(indices), indices))
 
-        return replace(split, clouds=clouds, official=False, uncut=None)
+        corrupted = replace(split, clouds=clouds, official=False, uncut=None)
+        clean = self.clean.split(name) if name == "train" else None
+        return replace(clean, official=False, corrupted=corrupted) if clean else corrupted
 
 
 def _normalized(xyz: np.ndarray, count: int) -> np.ndarray:

@@ -204,7 +204,7 @@ class Task:
 
     @cached_property
     def _tested(self) -> Split:
-        return self._held_out or self.data.for_testing("train") or self.pool
+        return self._held_out or self.pool.corrupted or self.pool
 
     def _shots_in(self, split: Split) -> set[int]:
         """With all others of their groups."""

@@ -28,7 +28,6 @@ SUMMARY, CODE = "summary.png", "method.py"
 TENSORS = {name: f"{name}.safetensors" for name in ("tuned", "learned", "classes")}  # by the name of each one's hash
 FILES = (*TENSORS.values(), PREDICTIONS, SUMMARY, CODE, PROGRESS, RESULTS)
 MARK = ".refine3d"  # says that files of those names are a run's, even if all that describes the run is damaged
-EARLIER = "earlier"  # the sub-folder for what the folder held before
 SOURCE = Path(refine3d.__file__).read_text(encoding="utf-8")  # now: it may be edited while this process trains
 
 Results = dict[str, Any]
@@ -127,7 +126,7 @@ def _same_command(held: Results, about: Results) -> bool:
 def _set_aside(folder: Path) -> Path:
     """Copy first and results.json last, then remove in the other order, so that a kill loses nothing."""
     present = _present(folder)
-    target = folder / EARLIER / digest([_content(folder / name) for name in present])[:12]
+    target = folder / "earlier" / digest([_content(folder / name) for name in present])[:12]
     for name in present:
         with atomic(target / name) as scratch:
             shutil.copyfile(folder / name, scratch)

@@ -9,12 +9,13 @@ import platform
 import re
 import uuid
 from dataclasses import fields
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import devices, recipes, settings
+from .. import recipes, settings
 from ..backbones import Backbone
 from ..data.task import Task
 from ..storage import digest
@@ -39,7 +40,7 @@ def describe(config: recipes.Recipe, task: Task, backbone: Backbone, source: Res
         "prompts": digest(task.prompts),
         "backbone": source["hashes"]["backbone"] if source else backbone.identity,
     }
-    precision = backbone.precision
+    device, precision = backbone.device, backbone.precision
     if task.training and backbone.quick != precision:
         precision = f"{backbone.quick}, tested in {precision}"
     counted = {name: value for name, value in values.items() if name not in BY_CONTENT | settings.PLACES}
@@ -61,7 +62,7 @@ def describe(config: recipes.Recipe, task: Task, backbone: Backbone, source: Res
         "identity": digest(experiment, own),
         "hashes": hashes,
         "versions": {"refine3d": _version(), "python": platform.python_version(), "torch": torch.__version__},
-        "device": devices.hardware(backbone.device),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
         "precision": precision,
         "seconds": {},
     }
@@ -106,6 +107,4 @@ def folder_of(config: recipes.Recipe, task: Task, about: Results) -> Path:
 
 
 def _version() -> str:
-    from importlib import metadata
-
     return next((found.version for found in metadata.distributions(name="refine3d")), "checkout")

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from refine3d import Config
 
-from .. import settings
 from ..clouds import Cloud, Handling, prepare_all
 from ..clouds.formats import SUFFIXES
 from ..clouds.sampling import GREY
@@ -20,6 +19,7 @@ from ..data import prompts
 from ..data.folders import files_in, is_shape
 from ..data.task import Objects, Past, sentences_for
 from ..errors import UserError
+from ..settings import FEWEST_POINTS, MOST_POINTS
 from ..terminal import progress, say
 
 TOP, BATCH = 5, 256
@@ -31,10 +31,8 @@ def checked(clouds: Tensor, device: torch.device) -> Tensor:
     clouds = torch.as_tensor(clouds)
     if clouds.ndim != 3 or clouds.shape[2] not in (3, 6) or not len(clouds):
         raise UserError(f"Expected clouds of shape (B, N, 3) or (B, N, 6), got {tuple(clouds.shape)}.")
-    if not settings.FEWEST_POINTS <= clouds.shape[1] <= settings.MOST_POINTS:
-        raise UserError(
-            f"A cloud needs {settings.FEWEST_POINTS} to {settings.MOST_POINTS:,} points, got {clouds.shape[1]:,}."
-        )
+    if not FEWEST_POINTS <= clouds.shape[1] <= MOST_POINTS:
+        raise UserError(f"A cloud needs {FEWEST_POINTS} to {MOST_POINTS:,} points, got {clouds.shape[1]:,}.")
     clouds = clouds if clouds.dtype == torch.float64 else clouds.float()  # map coordinates need all their digits
     xyz, rgb = clouds[..., :3], F.pad(clouds[..., 3:], (0, 6 - clouds.shape[2]), value=GREY)
     centred = xyz - xyz.mean(1, keepdim=True)

@@ -22,9 +22,8 @@ COLUMNS = ("id", "part", "label", "prediction", "without_tta", "zero_shot", "con
 
 
 def csv_line(row: Iterable[object]) -> str:
-    csv.writer(line := io.StringIO()).writerow(
-        FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in row
-    )
+    cells = [FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in row]
+    csv.writer(line := io.StringIO()).writerow(cells)
     return line.getvalue().removesuffix("\r\n")
 
 
@@ -57,9 +56,8 @@ class Rows:
 
     def accuracy(self, column: str) -> dict[str, float] | None:
         """In percent for each part, with the harmonic mean of base and new. None where nothing was tested."""
-        return (
-            with_hm({part: 100 * right / count for part, (right, count) in self.tally("part", column).items()}) or None
-        )
+        tally = self.tally("part", column)
+        return with_hm({part: 100 * right / count for part, (right, count) in tally.items()}) or None
 
     def results(self, classes: list[str], shots: list[str]) -> dict[str, Any]:
         """`shots` holds the class of each."""
