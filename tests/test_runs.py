@@ -375,10 +375,8 @@ def test_a_run_of_an_earlier_format_is_saved_whole(number, tmp_path):
 
 
 @pytest.mark.parametrize("up", ["z", "any"])
-def test_the_axis_of_a_users_files_does_not_turn_a_benchmark(tmp_path, up):
-    """The stored run was given --up z."""
-    path = shutil.copytree(ROOT / "tests/format2", tmp_path / "run") / "results.json"
-    path.write_text(path.read_text().replace('"up": "z"', f'"up": "{up}"'))
-    options = {"data": "demo", "split": "val", "prompts": "shipped", "test_views": 1, "out_root": tmp_path}
-    tuned = refine3d.evaluate(refine3d.Evaluation(**options, run=path.parent))
-    assert tuned["zero_shot"] == refine3d.evaluate(refine3d.Evaluation(**options, protocol="all-classes"))["zero_shot"]
+def test_the_axis_of_a_users_files_does_not_apply_to_a_benchmark(tmp_path, cheap, up):
+    refine3d.load("tiny").fit(sphere(2, 100), ["cup", "pot"], up=up, epochs=0).save(tmp_path / "run")
+    options = {"data": "demo", "split": "val", "protocol": "all-classes", "test_views": 1, "out_root": tmp_path}
+    tuned, bare = (refine3d.evaluate(refine3d.Evaluation(**options, run=run)) for run in (tmp_path / "run", None))
+    assert (tuned["hashes"]["data"], tuned["zero_shot"]) == (bare["hashes"]["data"], bare["zero_shot"])
