@@ -11,7 +11,7 @@ from ..data.task import Task, folds_of
 from ..recipes import head, plus, poses
 
 PASSES = 600  # through the encoder, that may be spent on further views where there are few files
-ODDS, MOST = 20, 15  # another class must be so many times as probable as the label; and so many files are named
+ODDS, MOST = 3, 15  # another class must be so many times as probable as the label; and so many files are named
 
 
 def opinions(task: Task, encoder: Encoder, upright: bool, z_text: Tensor) -> list[dict[str, Any]]:
