@@ -157,12 +157,16 @@ class Model:
     def answer(self, objects: Objects, names: list[str], z_text: Tensor, config: Recipe) -> Verdict:
         if config.up == "any" and self.learned.upright:
             raise UserError("This model knows only upright objects. Leave out --up any, or give it to `train` too.")
-        clouds = objects.clouds if self.learned.upright else poses.principal(objects.clouds)
         label_of = {prompts.key(name): label for label, name in enumerate(self.taught)}
         taught = torch.tensor([label_of.get(prompts.key(name), -1) for name in names])
-        question = Question(clouds, z_text, taught, objects.radii, self.untuned, self._frozen)
+        question = Question(objects.clouds, z_text, taught, objects.radii, self.untuned, self._frozen)
         answer = config.answer(self._running(), question)
-        return answer if isinstance(answer, Verdict) else Verdict(*answer, self.untuned(clouds))
+        return answer if isinstance(answer, Verdict) else Verdict(*answer, self._familiar(objects.clouds))
+
+    @torch.no_grad()
+    def _familiar(self, clouds: Tensor) -> Tensor:
+        """The embedding by which an object is known or unknown."""
+        return self.untuned(clouds if self.learned.upright else poses.principal(clouds))
 
     @cached_property
     def untuned(self) -> Quick:
@@ -224,9 +228,7 @@ class Model:
         model, shots, towers = self.taught_by(config, task, task.shots, journal), task.shots, self.backbone.towers
         seconds = {"train": time.perf_counter() - journal.started}
         objects = shots.objects(self.backbone.device)
-        with torch.no_grad():
-            z = self.untuned(objects.clouds if model.learned.upright else poses.principal(objects.clouds))
-        model.known = familiarity.fit(z.cpu(), shots.labels, objects if task.sized else None)
+        model.known = familiarity.fit(model._familiar(objects.clouds).cpu(), shots.labels, objects if task.sized else None)
         model.known["sentences"] = towers.encode_text([each for group in task.sentences for each in group]).cpu()
         if shots.files:
             model.known["signatures"] = torch.from_numpy(twins.unplaced(signatures_of(shots.files)))

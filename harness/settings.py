@@ -24,6 +24,10 @@ LIMITS: dict[str, tuple[float, float]] = {
     "lora_rank": (0, 1024),
     "views": (0, 1024),
     "test_views": (1, 1024),
+    "text_tokens": (1, 64),
+    **dict.fromkeys(["prompt_depth", "point_tokens", "ensemble_mean"], (1, math.inf)),
+    **dict.fromkeys(["ensemble_spread", "most_alpha", "most_beta"], (0.1, math.inf)),
+    **dict.fromkeys(["agree_points", "agree_text", "agree_logits"], (0, math.inf)),
     **dict.fromkeys(["shots", "prompts_per_class", "top", "batch_size"], (1, math.inf)),
     **dict.fromkeys(["jitter", "alpha", "epochs", "lr", "weight_decay", "distill", "head", "sure"], (0, math.inf)),
 }

@@ -21,6 +21,8 @@ def outcomes(path: Path, column: str = "prediction") -> dict[str, tuple[str, boo
     """Each sample's label, and whether it was predicted. Without an id column, a sample is its row's number."""
     path = path / "predictions.csv" if path.is_dir() else path
     rows = [row for row in read_rows(path, ["label", column]) if row.get("part") != UNTESTED]
+    if not rows:
+        raise UserError(f"{path} holds no test. Make one with `eval --run`.")
     ids = [row.get("id", str(number)) for number, row in enumerate(rows)]
     labels, guesses = ([key(row[name]) for row in rows] for name in ("label", column))
     if len(set(ids)) < len(ids):

@@ -31,7 +31,7 @@ class Lesson(NamedTuple):
 class Learned:
     encoder: Encoder  # with the backbone's layers, tuned or not
     tensors: dict[str, Tensor] = field(default_factory=dict)  # whatever else was learned; the run stores it
-    upright: bool = True  # False has later clouds laid on their principal axes
+    upright: bool = True  # False where the recipe lays clouds on their principal axes, which `embed` then does too
     chosen: str = ""  # what the shots decided, as a sentence for the user
 
 
@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
 
     probabilities: Tensor
     views: Tensor
-    z_untuned: Tensor  # (B, D): of the clouds themselves
+    z_untuned: Tensor  # (B, D): of the clouds with no augmentation, standing as the recipe has them
 
 
 @dataclass(frozen=True, kw_only=True)
