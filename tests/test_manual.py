@@ -22,10 +22,10 @@ from tests.test_folders import make
 def example(cli, capsys):
     """Runs the first example below a heading, in an empty folder. Gives the lines that it prints."""
 
-    def run(page, heading):
+    def run(page, heading, **names):
         text = (ROOT / page).read_text(encoding="utf-8").partition(f"# {heading}\n")[2]
         with mock.patch.dict(refine3d.ENCODERS), mock.patch.dict(BENCHMARKS):
-            exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {"__name__": "__main__"})
+            exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {"__name__": "__main__"} | names)
         return capsys.readouterr().out.splitlines()
 
     return run
@@ -47,12 +47,18 @@ def test_the_python_examples_for_a_users_own_scans(example, cheap, cli):
     cli("train", "--data", "scans", "--backbone", "small", "--shots", "1", "--epochs", "1", "--out", "runs/mine")
     np.save("new.npy", xyz := np.load("scans/cup/0.npy"))
     trimesh.PointCloud(xyz).export("new.ply")
-    from_file, from_array = (line.split() for line in example("docs/own-data.md", "In Python"))
-    assert from_file[0] == from_array[0] == cli("predict", "new.ply", "--run", "runs/mine", "--csv").split(",")[13]
+    share, from_file, from_array = (line.split() for line in example("docs/own-data.md", "In Python"))
+    printed = cli("predict", "new.ply", "--run", "runs/fitted", "--csv").split(",")[13]
+    assert from_file[0] == from_array[0] == printed and float(*share) in [right / 6 for right in range(7)]
 
     Path("rows.tsv").write_text(cli("embed", "scans", "--run", "runs/mine", "--out", "z.npy"))
-    cosines = [float(line.split()[1]) for line in example("docs/own-data.md", "Search by similarity")]
-    assert len(cosines) == 3 and 1 > cosines[0] >= cosines[1] >= cosines[2]
+    files, cosines = zip(*map(str.split, example("docs/own-data.md", "Search by similarity")), strict=True)
+    assert Path(files[0]) == Path("scans/cup/0.npy") and float(cosines[0]) > 0.999 > float(cosines[2])
+
+
+def test_the_readmes_method_on_tensors(example, cheap):
+    names = {"clouds": sphere(4, 200), "labels": torch.arange(4) % 2, "new_clouds": sphere(3, 200, 1)}
+    assert example("README.md", "The method, on tensors", **names) == ["torch.Size([3, 2])"]
 
 
 def test_a_new_benchmark(example, cheap):

@@ -23,6 +23,7 @@ from refine3d.harness.cli import command
 from tests.commands import COMMAND, QUICK, QUICK_DEMO, ROOT, run
 from tests.stand_in_model import cheap_towers, sphere
 from tests.test_folders import make
+from tests.test_plus import hook
 
 
 def results(folder):
@@ -365,6 +366,16 @@ def test_a_run_of_format_2_opens_whole_with_an_empty_cache(cli):
     assert (
         answers[2]["unknown"] and "head.size" in model.learned.tensors and model.known["signatures"].shape == (12, 15)
     )
+
+
+def test_a_run_of_format_3_opens_whole_with_an_empty_cache():
+    """Nor is tests/format3. It was fitted with --use-size to such hooks, and chose their principal axes."""
+    with mock.patch.object(towers.Towers, "key", None):
+        model = refine3d.load(ROOT / "tests/format3", device="cpu")
+        answers = model.predict([hook(1, 50), hook(-1, 51), 3 * hook(1, 52)])
+    assert [(each["label"], each["up"]) for each in answers[:2]] == [("left hook", "any"), ("right hook", "any")]
+    assert [each["confidence"] for each in answers[:2]] == pytest.approx([0.998, 0.899], abs=0.01)
+    assert [each["unknown"] for each in answers] == [False, False, True]
 
 
 @pytest.mark.parametrize("number", [1, 2])
