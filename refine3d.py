@@ -112,6 +112,7 @@ class Config:
         return torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay)
 
     def losses(self, z: Tensor, batch: "Batch") -> dict[str, Tensor]:
+        """All that `tune` minimises, by name."""
         extra = self.extra_loss(z, batch)
         return loss_terms(z, batch, self) | ({"extra": extra} if isinstance(extra, Tensor) else {})
 

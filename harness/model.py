@@ -228,7 +228,8 @@ class Model:
         model, shots, towers = self.taught_by(config, task, task.shots, journal), task.shots, self.backbone.towers
         seconds = {"train": time.perf_counter() - journal.started}
         objects = shots.objects(self.backbone.device)
-        model.known = familiarity.fit(model._familiar(objects.clouds).cpu(), shots.labels, objects if task.sized else None)
+        z = model._familiar(objects.clouds).cpu()
+        model.known = familiarity.fit(z, shots.labels, objects if task.sized else None)
         model.known["sentences"] = towers.encode_text([each for group in task.sentences for each in group]).cpu()
         if shots.files:
             model.known["signatures"] = torch.from_numpy(twins.unplaced(signatures_of(shots.files)))
@@ -255,15 +256,22 @@ class Model:
         z_image = library.embeddings(shots.dense(), config.renders, config.renderer, backbone) if config.alpha else None
         backbone.towers.unload()
         clouds, radii = shots.objects(backbone.device)
-        encoder, folds = Quick(self.encoder, backbone.quick), folds_of(labels, shots.groups)
-        tensors = Shots(clouds, labels.to(backbone.device), z_text, z_image)
+        lesson = Lesson(
+            encoder=Quick(copy.deepcopy(self.encoder), backbone.quick),
+            shots=Shots(clouds, labels.to(backbone.device), z_text, z_image),
+            epochs=journal.epochs,
+            folds=folds_of(labels, shots.groups),
+            names=names,
+            meaningful=not task.codes,
+            radii=radii,
+            towers=backbone.towers,
+            protocol=task.protocol,
+        )
         journal.started = time.perf_counter()
         with devices.repeatable(backbone.device), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)  # for the first weights of a user's own layers
-            lesson = Lesson(encoder, tensors, journal.epochs, folds, names, not task.codes, radii, backbone.towers)
-            learned = config.learn(lesson._replace(protocol=task.protocol))
+            learned = config.learn(lesson)
         inner = learned.encoder.inner if isinstance(learned.encoder, Quick) else learned.encoder
-        inner = copy.deepcopy(inner) if inner is self.encoder else inner
         own = {key: tensor.detach().to(backbone.device) for key, tensor in learned.tensors.items()}
         return Model(backbone, config, replace(learned, encoder=inner.eval(), tensors=own), names)
 

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 import refine3d
 from refine3d import Encoder, PointBERT, Shots, UserError
 from refine3d.harness.backbones import save_backbone
-from refine3d.harness.backbones.towers import PromptedText, Towers
+from refine3d.harness.backbones.prompted import PromptedText
+from refine3d.harness.backbones.towers import Towers
 from refine3d.harness.quick import Quick
 from refine3d.harness.recipes import RECIPES, Cache, Lesson, PointPRC, Probe, Prompt, Question, baseline, probe, prompt
 from refine3d.harness.runs.journal import Journal
@@ -66,9 +67,8 @@ def boxes(count, seed):
 def lesson_of(count=12, **changes):
     names, towers = ["rod", "flat disc", "cube"], SmallTowers()
     shots, encoder = Shots(*boxes(count, 1), towers.encode_text(names)), Quick(seeded_encoder(), "fp32")
-    return Lesson(encoder, shots, Journal().epochs, torch.arange(count) % 4, names, True, None, towers)._replace(
-        **changes
-    )
+    lesson = Lesson(encoder, shots, Journal().epochs, torch.arange(count) % 4, names, True, None, towers, "all-classes")
+    return lesson._replace(**changes)
 
 
 def asked(recipe, learned, lesson, clouds, names=None):

@@ -4,12 +4,13 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import mean, pstdev
 
 from ..errors import UserError
 from ..runs import predictions
-from ..runs.folder import RESULTS, Results, read_results
+from ..runs.folder import EARLIER, RESULTS, Damaged, Results, read_results
 from ..runs.identity import is_other_seed
 from ..storage import write_text
 from ..terminal import tell
@@ -73,14 +74,16 @@ def report(folder: Path, /, latex: bool = False) -> None:
 
 
 def _tables(folder: Path) -> dict[str, Table]:
-    found = sorted(path.parent for path in folder.rglob(RESULTS))
-    results: dict[Path, Results] = {run: read_results(run) | {"folder": run} for run in found}
+    results: dict[Path, Results] = {}
+    for run in sorted(path.parent for path in folder.rglob(RESULTS)):
+        with suppress(*[Damaged] * (run.parent.name == EARLIER)):  # it was set aside for that, and made again
+            results[run] = read_results(run) | {"folder": run}
     tables: dict[str, Table] = defaultdict(lambda: defaultdict(list))
     for plan in (folder / PLANS).glob("*.json"):
         for cell in json.loads(plan.read_text(encoding="utf-8")):
             tables[plan.stem][cell["row"], cell["column"]].append(results.get(folder / cell["folder"]))
     placed = {run["folder"] for table in tables.values() for cell in table.values() for run in cell if run}
-    shared = _shared(others := [results[path] for path in found if path not in placed])
+    shared = _shared(others := [run for path, run in results.items() if path not in placed])
     for run in others:
         method = run["setting"].get("recipe", "untuned" if run["setting"].get("shots") == 0 else "paper")
         row = " ".join([method, *(each for each in _flags(run) if each not in shared)])

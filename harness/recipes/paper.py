@@ -16,7 +16,7 @@ from ..quick import Quick
 class Lesson(NamedTuple):
     """All that there is to learn from. Every class has a shot."""
 
-    encoder: Quick  # the backbone's; copy it before changing it
+    encoder: Quick  # a copy of the backbone's
     shots: Shots
     epochs: Epochs  # stands in for `range`, once: it shows progress, and saves and restores the optimizer's tensors
     folds: Tensor  # (S,): for choices by cross-validation; shots of one group share a fold
@@ -24,7 +24,7 @@ class Lesson(NamedTuple):
     meaningful: bool  # whether their sentences mean anything to the text encoder, as those for "03001627" do not
     radii: Tensor | None  # (S,): of each cloud's unit ball, in its file's unit; None on a benchmark
     towers: Towers
-    protocol: str = "all-classes"  # or base-to-new, where the test also has classes that are not taught
+    protocol: str  # all-classes, or base-to-new, where the test also has classes that are not taught
 
 
 @dataclass

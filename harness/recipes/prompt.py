@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from refine3d import Encoder, Features, PointBERT, Steps, seed_of
 
-from ..backbones.towers import PromptedText, Towers
+from ..backbones.prompted import PromptedText
+from ..backbones.towers import Towers
 from ..data.prompts import key
 from ..errors import UserError
 from ..quick import Quick

@@ -28,6 +28,7 @@ SUMMARY, CODE = "summary.png", "method.py"
 TENSORS = {name: f"{name}.safetensors" for name in ("tuned", "learned", "classes")}  # by the name of each one's hash
 FILES = (*TENSORS.values(), PREDICTIONS, SUMMARY, CODE, PROGRESS, RESULTS)
 MARK = ".refine3d"  # says that files of those names are a run's, even if all that describes the run is damaged
+EARLIER = "earlier"  # the sub-folder for what the folder held before
 SOURCE = Path(refine3d.__file__).read_text(encoding="utf-8")  # now: it may be edited while this process trains
 
 Results = dict[str, Any]
@@ -115,18 +116,17 @@ def _made_ready(folder: Path, about: Results) -> Results | None:
 def _same_command(held: Results, about: Results) -> bool:
     """Whether the user asked for the same: no other flag, and no other data. Earlier formats hashed data otherwise."""
 
-    def flags(run: Results) -> object:
-        return run["seed"], {key: value for key, value in run["setting"].items() if key not in ("precision", "data")}
+    def asked(run: Results) -> object:
+        flags = {key: value for key, value in run["setting"].items() if key not in ("precision", "data")}
+        return run["seed"], flags, run["hashes"]["data"] if held.get("format") == FORMAT else run["setting"]["data"]
 
-    if held.get("format") != FORMAT:
-        return "setting" not in held or flags(held) == flags(about)
-    return flags(held) == flags(about) and held["hashes"]["data"] == about["hashes"]["data"]
+    return "setting" not in held or asked(held) == asked(about)
 
 
 def _set_aside(folder: Path) -> Path:
     """Copy first and results.json last, then remove in the other order, so that a kill loses nothing."""
     present = _present(folder)
-    target = folder / "earlier" / digest([_content(folder / name) for name in present])[:12]
+    target = folder / EARLIER / digest([_content(folder / name) for name in present])[:12]
     for name in present:
         with atomic(target / name) as scratch:
             shutil.copyfile(folder / name, scratch)
