@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial import KDTree
 
-from refine3d.harness.clouds import Handling, load_cloud, prepare
+from refine3d.harness.clouds import Handling, prepare
 from refine3d.harness.clouds.sampling import normalize, upright
 from refine3d.harness.errors import UserError
 from tests.conftest import ROOT
@@ -120,7 +120,7 @@ def test_colours_follow_their_points_whatever_the_order_of_duplicates(see):
 def test_rows_that_are_not_finite_are_dropped_and_counted(see):
     holes = [[np.nan] * 3, [0, np.inf, 0], [0, 0, np.finfo(np.float32).max]]
     cloud = see(np.vstack([holes, blob(2000)]))
-    assert (cloud.source_points, cloud.dropped) == (2003, 3)
+    assert cloud.dropped == 3
     np.testing.assert_array_equal(cloud.points, see(blob(2000)).points)
 
 
@@ -165,7 +165,7 @@ def test_what_is_not_a_shape_is_refused(see, points, arrays, cause):
 
 def test_a_raw_files_up_axis_is_the_argument_then_the_formats_then_y(see, tmp_path):
     trimesh.creation.box([1, 1, 9]).export(path := tmp_path / "post.stl")
-    standing, lying = prepare(path, 256, Handling(raw=True)), load_cloud(path, 256, "y")
+    standing, lying = prepare(path, 256, Handling(raw=True)), prepare(path, 256, Handling("y"))
     assert (standing.up, lying.up, see(blob(50)).up) == ("z", "y", "y")
     assert (standing.points[:, :3].std(axis=0).argmax(), lying.points[:, :3].std(axis=0).argmax()) == (1, 2)
 

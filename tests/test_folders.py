@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from refine3d.harness.clouds import Handling, load_cloud
+from refine3d.harness.clouds import Handling, prepare
 from refine3d.harness.data.folders import files_in, is_own, read_listing
 from refine3d.harness.data.listing import is_word
 from refine3d.harness.data.own_files import OwnFiles
@@ -190,7 +190,7 @@ def test_layouts_of_public_data_sets(shared, name, refusal):
 
 def test_up_reaches_the_files(tmp_path, capsys):
     own = OwnFiles(read_listing(make(tmp_path, "cup/a.npy", "pot/a.npy")), 64, Handling("z"), sized=False)
-    assert np.array_equal(own.shapes[0][1].points, load_cloud(tmp_path / "cup/a.npy", 64, "z").points)
+    assert np.array_equal(own.shapes[0][1].points, prepare(tmp_path / "cup/a.npy", 64, Handling("z")).points)
     assert "z for 2" in capsys.readouterr().err
 
 

@@ -20,7 +20,7 @@ import trimesh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refine3d.harness.clouds import load_cloud, shapes, worker
+from refine3d.harness.clouds import Handling, prepare, shapes, worker
 from refine3d.harness.clouds.formats import SUFFIXES, from_array, read
 from refine3d.harness.clouds.sampling import TURNS, upright
 from refine3d.harness.errors import UserError
@@ -399,7 +399,8 @@ def test_public_files_have_the_manifests_counts(shared):
     assert entries
     for entry in entries:
         path = shared / "formats" / entry["file"]
-        assert load_cloud(path, 1024).source_points == int(entry["vertices_or_points"]), path
+        assert len(read(path).points) == int(entry["vertices_or_points"]), path
+        assert prepare(path, 1024, Handling()).points.shape == (1024, 6), path
         faces, expected = read(path).faces, int(entry["faces"] or 0) * (2 if "quad" in entry["quirk"] else 1)
         assert (0 if faces is None else len(faces)) == expected, path
 

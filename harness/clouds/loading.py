@@ -32,8 +32,7 @@ class Cloud:
     floor: np.ndarray | None  # the normal of the one that it stood on
     evidence: np.ndarray | None  # for each axis, where the shape said
     declared: str | None  # the axis that the file names
-    source_points: int  # points or vertices in the file
-    dropped: int  # those of them that were not finite
+    dropped: int  # points or vertices in the file that were not finite
     removed: int  # strays and floor; for a mesh, of SCANNED points on it
     debris: np.ndarray  # some of those, in the frame of `points`
     center: np.ndarray  # of the object's bounding box, in the file's coordinates
@@ -51,13 +50,8 @@ def suffix_of(source: Source) -> str:
     return source.suffix.lower() if isinstance(source, Path) else ""
 
 
-def load_cloud(path: Path, count: int, up: str | None = None) -> Cloud:
-    """A cloud or a mesh as `count` points: cleaned, with y up, in the unit ball."""
-    return prepare(Path(path), count, Handling(up))
-
-
 def prepare(source: Source, count: int, handling: Handling, signed: bool = False, apart: bool = False) -> Cloud:
-    """A file is dealt with in another process, and an array too if `apart`."""
+    """`count` points, cleaned and upright. A file is dealt with in another process, and an array too if `apart`."""
     steps = partial(_prepare, suffix=suffix_of(source), count=count, handling=handling, signed=signed)
     if isinstance(source, Path):
         return formats.read(source, steps)
@@ -76,17 +70,11 @@ def prepare_all(
         except UserError as error:
             return error
 
-    sizes = [each.nbytes if isinstance(each, np.ndarray) else _size(each) for each in sources]
+    sizes = [each.nbytes for each in sources if isinstance(each, np.ndarray)]
+    sizes += [each.stat().st_size for each in sources if isinstance(each, Path) and each.is_file()]
     workers = min(MOST_WORKERS, os.process_cpu_count() or 1, len(sources) // 16, BYTES_AT_ONCE // max([1, *sizes]))
     with ThreadPoolExecutor(max(1, workers)) as threads:
         yield from threads.map(attempt, sources)
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:  # the reader will say what is wrong
-        return 0
 
 
 def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: bool) -> Cloud:
@@ -135,7 +123,6 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
         None if floor is None else frame @ floor,
         evidence,
         shape.up,
-        source_points=len(finite),
         dropped=int((~finite).sum()),
         removed=len(debris),
         debris=((spread(debris, 1024) @ turn - center) / radius @ frame.T).astype(np.float32),
