@@ -212,11 +212,16 @@ def test_wordnet_is_looked_for_where_nltk_looks():
 @pytest.mark.parametrize("damage", [lambda _: b"", lambda _: b"7", lambda text: text.replace(b"couch", b"pouch")])
 def test_a_damaged_cache_entry_is_computed_again(wordnet, tmp_path, damage):
     class_prompts(["sofa"], None)
-    [entry] = (tmp_path / "cache/wordnet").iterdir()
+    [entry] = (tmp_path / "cache/digests").iterdir()
     good = entry.read_bytes()
     entry.write_bytes(damage(good))
     assert class_prompts(["sofa"], None) == [template("sofa", "couch", "lounge")]
     assert entry.read_bytes() == good
+
+
+def test_synonyms_need_no_cache_that_can_be_written(wordnet, tmp_path):
+    (tmp_path / "cache").touch()
+    assert class_prompts(["sofa"], None) == [template("sofa", "couch", "lounge")]
 
 
 # A user's file

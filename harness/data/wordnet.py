@@ -8,12 +8,12 @@ import json
 import os
 import sys
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from ..errors import UserError
-from ..storage import cache_dir, digest, write_text
+from ..storage import remembered
 
 INSTALL = "Install it with `pip install nltk && python -m nltk.downloader wordnet`."
 
@@ -85,12 +85,6 @@ def synonyms(name: str) -> list[str]:
     """The words for the clear sense of `name`; none where WordNet is not installed."""
     if not (place := location()):
         return []
-    rules = Path(__file__).read_text(encoding="utf-8")  # an edit to this file invalidates every entry
-    entry = cache_dir() / "wordnet" / f"{digest(rules, str(place), name)}.json"
-    with suppress(OSError, ValueError, TypeError):  # an entry that is missing or damaged
-        found, checksum = json.loads(entry.read_bytes())
-        if checksum == digest(found):
-            return found
-    found = words(clear_sense(name))
-    write_text(entry, json.dumps([found, digest(found)]))
-    return found
+    # An edit to the rules in this file invalidates every entry. An entry is one word, hence the quoting.
+    entry = remembered(name, [Path(__file__), place], lambda: quote(json.dumps(words(clear_sense(name)))))
+    return json.loads(unquote(entry))
