@@ -26,12 +26,13 @@ def page(repo: str) -> str:
     return f"https://huggingface.co/datasets/{repo}"
 
 
-def fetch_file(repo: str, filename: str, root: Path, under: str = "") -> Path:
-    """The file of that base name in `root`/checkpoints, or else in the repository, most likely `under`."""
-    for place in root / "checkpoints", _copy_of(repo):
+def fetch_file(repo: str, likeliest: str, root: Path) -> Path:
+    """The file with the base name of that path: in `root`/checkpoints, or else anywhere in the repository."""
+    (under, _, filename), mine = likeliest.rpartition("/"), root.expanduser() / "checkpoints"
+    for place in mine, _copy_of(repo):
         if found := sorted(place.rglob(filename)):
             return found[0]
-    with _connection(repo, f"Put {filename} from {page(repo)} in {root / 'checkpoints'}"):
+    with _connection(repo, f"Put {filename} from {page(repo)} in {mine}"):
         for folder in _upwards(under):
             for path, size in _list(repo, folder, recursive=True):
                 if size and path.name == filename:
@@ -53,7 +54,9 @@ def fetch_folder(repo: str, folder: str, remedy: str, only: str = "*", skip: str
     if not is_intact(top, wanted()):
         with _connection(repo, remedy):
             if not is_intact(top, wanted()):  # another process may have had its turn meanwhile
-                if not (sizes := _matching(repo, folder, only) or _archive(repo, folder)):
+                entries = _list(repo, folder, recursive=True)
+                files = {str(path): size for path, size in entries if size is not None and path.match(only)}
+                if not (sizes := files or _archive(repo, folder)):
                     raise FileNotFoundError(f"it has no {folder}/{only}")
                 write_text(listing, json.dumps(sizes))
                 _download(repo, wanted())
@@ -111,11 +114,6 @@ def _upwards(folder: str) -> list[str]:
     """a/b, a, and the top."""
     parts = PurePosixPath(folder).parts
     return ["/".join(parts[:depth]) for depth in range(len(parts), -1, -1)]
-
-
-def _matching(repo: str, folder: str, only: str) -> Sizes:
-    entries = _list(repo, folder, recursive=True)
-    return {str(path): size for path, size in entries if size is not None and path.match(only)}
 
 
 def _archive(repo: str, folder: str) -> Sizes:

@@ -255,7 +255,7 @@ def test_a_rearranged_repository_is_listed_again(hub, root, tmp_path):
 
 @pytest.mark.parametrize("under", ["pretrained-weights/ulip-2", "pretrained-weights/wrong/hint", "", "wrong"])
 def test_a_checkpoint_is_found_from_the_hint_upwards(hub, root, under):
-    assert fetch_file(PRC, "pointbert_ulip2.pt", root, under).read_bytes() == b"weights"
+    assert fetch_file(PRC, f"{under}/pointbert_ulip2.pt", root).read_bytes() == b"weights"
     assert "weights" not in under or all("pretrained-weights" in path for path in hub.listed)
     hub.requests.clear()
     assert fetch_file(PRC, "pointbert_ulip2.pt", root).read_bytes() == b"weights"

@@ -170,7 +170,8 @@ def test_eval_reads_a_named_prompt_file_anew_and_else_remembers_it(cli, cheap):
 
 @pytest.mark.parametrize(("changes", "points"), [({"seed": 2}, 10_000), ({"points": 1024}, 1024)])
 def test_a_backbone_chooses_the_points_unless_the_user_does(tmp_path, changes, points):
-    save_checkpoint(ulip_state(6, depth=18, dim=1280, **SMALL), tmp_path / "checkpoints" / RELEASED["ulip2-rgb"][2])
+    name = RELEASED["ulip2-rgb"][1].rpartition("/")[2]
+    save_checkpoint(ulip_state(6, depth=18, dim=1280, **SMALL), tmp_path / "checkpoints" / name)
     config = replace(refine3d.Config(data="demo", backbone="ulip2-rgb", data_root=tmp_path), **changes)
     with mock.patch.object(api, "Task", side_effect=InterruptedError) as task:
         for call in (

@@ -17,17 +17,16 @@ from . import checkpoints
 from .towers import SlipTowers, Towers, big_clip, openai_clip
 
 BUNDLED = {name: Path(__file__).parents[2] / "demo" / f"{name}.safetensors" for name in ("small", "tiny")}
-# Data set repository, the folder to search first, and file name.
+# A data set repository, and the file's path there.
 RELEASED = {
-    "ulip2": ("auniquesun/Point-PRC", "pretrained-weights/ulip-2", "pointbert_ulip2.pt"),
-    "ulip": ("auniquesun/Point-PRC", "pretrained-weights/ulip", "pointbert_ulip1.pt"),
+    "ulip2": ("auniquesun/Point-PRC", "pretrained-weights/ulip-2/pointbert_ulip2.pt"),
+    "ulip": ("auniquesun/Point-PRC", "pretrained-weights/ulip/pointbert_ulip1.pt"),
     "ulip2-rgb": (
         "SFXX/ulip",
-        "ULIP-2/pretrained_models",
-        "ULIP-2-PointBERT-10k-xyzrgb-pc-vit_g-objaverse_shapenet-pretrained.pt",
+        "ULIP-2/pretrained_models/ULIP-2-PointBERT-10k-xyzrgb-pc-vit_g-objaverse_shapenet-pretrained.pt",
     ),
 }
-SLIP = ("auniquesun/Point-PRC", "pretrained-weights/ulip", "slip_base_100ep.pt")
+SLIP = ("auniquesun/Point-PRC", "pretrained-weights/ulip/slip_base_100ep.pt")
 NAMES = (*RELEASED, *BUNDLED)
 ENCODERS: dict[str, type[Encoder]] = {"PointBERT": PointBERT}
 
@@ -76,7 +75,7 @@ def open_backbone(name: str, data_root: Path, where: str, precision: str) -> Bac
     device = devices.pick(where, heavy=not ours)
     devices.keep_freed_memory()
     if name in NAMES:
-        path = BUNDLED.get(name) or _fetch(RELEASED[name], data_root)
+        path = BUNDLED.get(name) or hub.fetch_file(*RELEASED[name], data_root)
     elif (path := Path(name).expanduser().resolve()).is_file():
         name = str(path)
     else:
@@ -104,8 +103,8 @@ def open_backbone(name: str, data_root: Path, where: str, precision: str) -> Bac
         """As in Point-PRC, a tensor comes from the point file if it is there, and else from SLIP's."""
         if len(checkpoints.towers_in(checkpoint)) >= checkpoints.TOWER_TENSORS:
             return [path]
-        beside = path.with_name(SLIP[2])
-        return [beside if beside.exists() else _fetch(SLIP, data_root), path]
+        beside = path.with_name(Path(SLIP[1]).name)
+        return [beside if beside.exists() else hub.fetch_file(*SLIP, data_root), path]
 
     return Backbone(name, path, "PointBERT", shape, state, SlipTowers(tower_files, device), *engine)
 
@@ -114,8 +113,3 @@ def save_backbone(path: Path, encoder: nn.Module, shape: dict[str, int]) -> None
     """Write an encoder that is aligned with OpenAI CLIP ViT-B/16, for --backbone. `shape` holds its arguments."""
     state = {key: tensor.cpu().contiguous() for key, tensor in encoder.state_dict().items()}
     write_tensors(Path(path), state, encoder=type(encoder).__name__, shape=json.dumps(shape))
-
-
-def _fetch(file: tuple[str, str, str], root: Path) -> Path:
-    repo, under, filename = file
-    return hub.fetch_file(repo, filename, root.expanduser(), under)
