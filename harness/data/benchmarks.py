@@ -1,7 +1,6 @@
 """Every benchmark of the paper: where its files are, how they are laid out, and which way is up."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from . import layouts
 from .corruptions import CORRUPTIONS
@@ -36,9 +35,6 @@ class Release:
     repo: str | None = None  # the hub repository that holds the folder
     files: str = "*"  # what to download of it
     train_files: str = "*train*"  # what a test can do without
-
-    def class_names(self, folder: Path) -> list[str]:
-        return self.classes(folder) if callable(self.classes) else list(self.classes)
 
     def is_whole(self, split: str, size: int) -> bool:
         """Where no size is published, a few hundred shapes tell the real split from a sample of it."""

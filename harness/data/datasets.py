@@ -122,7 +122,8 @@ class _Benchmark(Dataset):
 
     @cached_property
     def classes(self) -> list[str]:
-        return self.source.release.class_names(self.source.folder("test"))
+        names, folder = self.source.release.classes, self.source.folder("test")
+        return names(folder) if callable(names) else list(names)
 
     def split(self, name: SplitName) -> Split | None:
         release = self.source.release
@@ -134,7 +135,10 @@ class _Benchmark(Dataset):
         def load(indices: Sequence[int], rows: int) -> Iterator[np.ndarray]:
             for cloud, index in zip(samples.load(indices, rows), indices, strict=True):
                 xyz = self.turn(cloud[:, :3], self.classes[samples.labels[index]])
-                yield _coloured(_normalized(xyz, count) if release.normalize else xyz, cloud[:, 3:])
+                if release.normalize:  # by the points that the model sees, so that an uncut cloud shares their frame
+                    center, radius = ball_around(xyz[:count].astype(np.float64))
+                    xyz = (xyz - center) / radius
+                yield _coloured(xyz, cloud[:, 3:])
 
         return Split(
             torch.from_numpy(samples.labels),
@@ -226,12 +230,6 @@ class _Corrupted(Dataset):
         corrupted = replace(split, clouds=clouds, official=False, uncut=None)
         clean = self.clean.split(name) if name == "train" else None
         return replace(clean, official=False, corrupted=corrupted) if clean else corrupted
-
-
-def _normalized(xyz: np.ndarray, count: int) -> np.ndarray:
-    """Moved and scaled so that the first `count` points are centred in the unit ball."""
-    center, radius = ball_around(xyz[:count].astype(np.float64))
-    return (xyz - center) / radius
 
 
 def _coloured(xyz: np.ndarray, rgb: np.ndarray | None = None) -> np.ndarray:
