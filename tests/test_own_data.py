@@ -13,7 +13,7 @@ import trimesh
 from scipy.spatial.transform import Rotation
 
 import refine3d
-from refine3d.harness.clouds import Handling, prepare
+from refine3d.harness.clouds import load_cloud
 from refine3d.harness.data.task import Task
 from tests.commands import COMMAND, QUICK, ROOT, run
 from tests.stand_in_model import HashTowers, cheap_towers
@@ -157,7 +157,7 @@ def test_one_bad_file_costs_the_others_nothing(scans, cli, capsys):
 
     with pytest.raises(SystemExit, check=lambda stop: stop.code == 1):
         cli("embed", *files, "--backbone", "tiny", "--out", "z.npy")
-    z, cloud = np.load("z.npy"), torch.from_numpy(prepare(files[3], 1024, Handling()).points)
+    z, cloud = np.load("z.npy"), torch.from_numpy(load_cloud(files[3], 1024).points)
     assert np.isnan(z).all(1).tolist() == [False, True, True, False]
     np.testing.assert_allclose(z[3], refine3d.load("tiny").encode_points(cloud[None])[0].cpu(), atol=1e-5)
 

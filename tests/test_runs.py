@@ -183,7 +183,7 @@ def test_train_makes_a_damaged_or_missing_file_again_and_keeps_what_was_there(br
     assert everything(kept) == before != everything(brief[0])
     assert everything("run") | {"results.json": 0} == everything(brief[0]) | {"results.json": 0}
     assert results("run")["classes"] == results(brief[0])["classes"] and refine3d.load("run").known
-    assert "| paper |" in cli("report", "run")
+    assert "| plus |" in cli("report", "run")
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,11 @@ def suffix_of(source: Source) -> str:
     return source.suffix.lower() if isinstance(source, Path) else ""
 
 
+def load_cloud(path: str | Path, count: int, up: str | None = None) -> Cloud:
+    """A file as `count` points for the method on tensors: cleaned, with y up, in the unit ball."""
+    return prepare(Path(path), count, Handling(up))
+
+
 def prepare(source: Source, count: int, handling: Handling, signed: bool = False, apart: bool = False) -> Cloud:
     """`count` points, cleaned and upright. A file is dealt with in another process, and an array too if `apart`."""
     steps = partial(_prepare, suffix=suffix_of(source), count=count, handling=handling, signed=signed)

@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from statistics import mean, pstdev
 
@@ -75,9 +75,9 @@ def report(folder: Path, /, latex: bool = False) -> None:
 
 def _tables(folder: Path) -> dict[str, Table]:
     results: dict[Path, Results] = {}
-    for run in sorted(path.parent for path in folder.rglob(RESULTS)):
-        with suppress(*[Damaged] * (run.parent.name == EARLIER)):  # it was set aside for that, and made again
-            results[run] = read_results(run) | {"folder": run}
+    for path in sorted(file.parent for file in folder.rglob(RESULTS)):
+        with suppress(Damaged) if path.parent.name == EARLIER else nullcontext():  # it was made again
+            results[path] = read_results(path) | {"folder": path}
     tables: dict[str, Table] = defaultdict(lambda: defaultdict(list))
     for plan in (folder / PLANS).glob("*.json"):
         for cell in json.loads(plan.read_text(encoding="utf-8")):
