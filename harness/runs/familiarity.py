@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data.task import Objects
 from ..recipes.plus import log_sizes
 
-DEVIATIONS = 1.8  # of the shots' own cosines, below their mean. A quantile of so few would be far less steady.
+DEVIATIONS = 2  # of the shots' own cosines, below their mean. A quantile of so few would be far less steady.
 OTHER_SIZE = math.log(1.5)  # from that of every shot
 
 
