@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import refine3d
 from refine3d import Plus
-from refine3d.harness.data.task import Objects
+from refine3d.harness.data.prompts import SHIPPED
+from refine3d.harness.data.task import Objects, Task
 from refine3d.harness.recipes import head, plus, poses
 from tests.stand_in_model import SMALL, load_state, shots_of, sphere, ulip_state
 
@@ -78,6 +79,17 @@ def test_names_without_shots_are_scored_by_the_untuned_encoder_on_the_upright_cl
     clouds = [box([1, 2, 3], seed) for seed in range(3)]
     ours, untuned = (each.predict(clouds, classes="kettle,jar,pan", **flags) for each in (model, small))
     assert [each["top"] for each in ours] == [each["top"] for each in untuned]
+
+
+def test_a_class_with_one_shot_keeps_the_chance_that_its_name_gives_it(shared):
+    config = refine3d.Config(data="modelnet40", data_root=shared / "data", split="val", protocol="all-classes")
+    (part,) = Task(config, training=False).parts
+    chairs, sofas, beds = (part.clouds[part.labels == part.classes.index(n), :, :3] for n in ("chair", "sofa", "bed"))
+    shots, labels = [*chairs[:12], *sofas[:12], beds[0]], ["chair"] * 12 + ["sofa"] * 12 + ["bed"]
+    model = refine3d.load("small").fit(shots, labels, up="y", prompts=SHIPPED / "modelnet40.json")
+    trusting = model.score(beds[1:], ["bed"] * 19)
+    del model.learned.tensors["trust"]
+    assert trusting >= 0.8 and trusting > model.score(beds[1:], ["bed"] * 19)
 
 
 def test_size_tells_apart_one_shape_at_two_sizes_in_any_pose_and_another_size_is_unknown(small):

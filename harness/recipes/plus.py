@@ -70,6 +70,9 @@ class Plus(Recipe):
         text = weights[0] * (TUNED if tuning and choosing and self.epochs else 1.0)
         tensors = {"text": torch.tensor(float(text))}
         tensors["head"] = self.head * weights[1] * head.gaussians(features, labels, classes)
+        if tuning:  # the text can then stand in for the head on a class whose few shots say little of how it varies
+            trust = (labels.bincount() - 0.9) / (labels.bincount() + 3)
+            tensors["trust"] = trust / trust.max()
         if self.use_size:
             tensors["size"] = weights[2] * head.gaussians(sizes, labels, classes, SIZE_VARIANCE)
         chosen = "The shots chose" if choosing else "Nothing was chosen by the shots"
@@ -114,6 +117,7 @@ class Plus(Recipe):
         with head.listening(question.untuned) as heard:
             z, z_untuned = under_both(learned.encoder, question, poses.view(clouds, k, upright, self))
         by_shots = head.logits(head.joined(heard, z_untuned), tensors["head"])
+        by_shots = tensors.get("trust", 1) * (by_shots - by_shots.amax(1, keepdim=True))
         if "size" in tensors and question.radii is not None:
             by_shots += head.logits(log_sizes(clouds, question.radii, upright), tensors["size"])
         by_text = z @ question.z_text[known].T / self.temperature

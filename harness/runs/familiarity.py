@@ -12,7 +12,6 @@ from torch import Tensor
 from ..data.task import Objects
 from ..recipes.plus import log_sizes
 
-DEVIATIONS = 2  # of the shots' own cosines, below their mean. A quantile of so few would be far less steady.
 OTHER_SIZE = math.log(1.5)  # from that of every shot
 
 
@@ -24,7 +23,8 @@ def fit(z: Tensor, labels: Tensor, sized: Objects | None) -> dict[str, Tensor]:
     # Each shot is judged as a stranger would be, by the mean of the others.
     own = (z * F.normalize(members @ sums - z, dim=1)).sum(1, keepdim=True)
     nearest = torch.where(members > 0, own, z @ means.T).amax(1)
-    known = {"means": means, "threshold": nearest.mean() - DEVIATIONS * nearest.std(correction=0)}
+    deviations = 1.6 + 2.3 / math.sqrt(len(z))  # few shots place the line less well, so it gives them more room
+    known = {"means": means, "threshold": nearest.mean() - deviations * nearest.std(correction=0)}
     return known | ({"sizes": log_sizes(*sized, True)[:, 0].cpu()} if sized else {})
 
 
