@@ -51,7 +51,7 @@ def support(
             continue
         for _ in range(4):  # narrow or widen it to three standard deviations of its own noise
             (height,), (frame,) = _fit(terms, plane[None])
-            noise = max(4.5 * median(np.abs(height[plane])), 0.004)
+            noise = max(4.5 * float(median(np.abs(height[plane]))), 0.004)
             plane = np.abs(height) < noise
         if _is_floor(sample @ frame[:, 1:], height, noise, expected):
             normal = frame[:, 0]
