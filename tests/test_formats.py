@@ -393,6 +393,15 @@ def test_a_stack_of_clouds_is_refused_whatever_its_proportions(size, kind):
         from_array(stack)
 
 
+def test_a_stack_of_clouds_is_refused_as_fields_too(tmp_path):
+    x, y, z = np.random.default_rng(0).uniform(-1, 1, (3, 8, 500))
+    np.save(tmp_path / "a.npy", np.rec.fromarrays([x, y, z], names="x,y,z"))
+    np.savez(tmp_path / "a.npz", x=x, y=y, z=z)
+    for name in "a.npy", "a.npz":
+        with pytest.raises(UserError, match="many clouds"):
+            read(tmp_path / name)
+
+
 def test_public_files_have_the_manifests_counts(shared):
     with (shared / "formats/manifest.tsv").open() as file:
         entries = list(csv.DictReader(file, delimiter="\t"))

@@ -15,22 +15,31 @@ from .shapes import Shape, check_size, from_columns, from_fields, unit_colors
 POINT_ARRAYS = {"points", "xyz", "vertices", "pos", "coord", "coords", "cloud", "pointcloud", "point_cloud", "data"}
 COLOR_ARRAYS = {"colors", "colours", "color", "colour", "rgb"}
 PICKLED = b"'|O'"  # a header's name for the type of Python objects
+MANY = "its array of shape {} may hold many clouds or a picture; give one (N, 3) cloud"
 SELECTOR = re.compile(r"(?i)occup|[su]df|mask|valid|inside|visib|opac|\b(occ|keep|neg|batch|ptr|indices|num_points)$")
 
 
 def from_array(array: np.ndarray) -> Shape:
     """One cloud: N rows that start x, y, z, their transpose, fields x, y and z, or a depth camera's image of points."""
     if array.dtype.names:
-        return from_fields(_unpack(array, 1).ravel())
+        return _one_cloud(from_fields(_unpack(array, 1).ravel()), array.shape)
     sides = [side for side in array.shape if side != 1]
     if len(sides) < 2 or not 3 <= min(sides) <= 16 or array.dtype.kind not in "fiu":
         raise UserError(f"its {array.dtype} array of shape {array.shape} is not N rows of x, y, z")
     table = _unpack(array, min(sides)).squeeze()
     if table.ndim == 2:
         return from_columns(table if sides[0] >= sides[1] else table.T)
-    if table.shape[2:] not in [(3,), (4,)] or table.dtype.kind == "u" or not _is_depth_image(table[..., :3]):
-        raise UserError(f"its array of shape {array.shape} may hold many clouds or a picture; give one (N, 3) cloud")
-    return Shape(table[..., :3].reshape(-1, 3).astype(np.float64))
+    if table.shape[2:] not in [(3,), (4,)] or table.dtype.kind == "u":
+        raise UserError(MANY.format(array.shape))
+    return _one_cloud(Shape(table[..., :3].reshape(-1, 3).astype(np.float64)), array.shape, table.shape[:2])
+
+
+def _one_cloud(shape: Shape, stored: tuple[int, ...], grid: tuple[int, ...] = ()) -> Shape:
+    """Points that were stored on a grid are a depth image, or else a stack of clouds."""
+    grid = grid or tuple(side for side in stored if side != 1)
+    if len(grid) > 2 or (len(grid) == 2 and not _is_depth_image(shape.points.reshape(*grid, 3))):
+        raise UserError(MANY.format(stored))
+    return shape
 
 
 def _is_depth_image(xyz: np.ndarray) -> bool:
@@ -79,6 +88,7 @@ def _from_arrays(arrays: dict[str, Any]) -> Shape:
     if all(len(called(axis)) == 1 for axis in "xyz"):
         found = called(*"xyz", "red", "green", "blue")
         shape = from_fields({key.rpartition("/")[2]: _unpack(arrays[key], 1).ravel() for key in found})
+        shape = _one_cloud(shape, arrays[called("x")[0]].shape)
     elif len(found) == 1:
         shape = from_array(arrays[found[0]])
     else:

@@ -18,7 +18,8 @@ FIELDS = ("file", "label", "confidence", "unknown", "up", "dropped", "removed")
 
 
 def _notes(cloud: Cloud) -> str:
-    notes = [f"{cloud.up} up" + (", levelled by its floor" if cloud.reason == "floor" else "")]
+    notes = ["any pose" if cloud.up == "any" else f"{cloud.up} up"]
+    notes += ["levelled by its floor"] if cloud.reason == "floor" else []
     notes += ["but that is unsure: give --up"] if cloud.unsure else []
     notes += [f"{cloud.removed:,} points removed"] if cloud.removed else []
     return ", ".join(notes + ([f"{cloud.dropped:,} rows of NaN dropped"] if cloud.dropped else []))
