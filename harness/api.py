@@ -20,7 +20,7 @@ from .data.task import Objects, Part, Task
 from .errors import UserError
 from .model import Model
 from .quick import Quick
-from .recipes import Learned, Plus, Recipe
+from .recipes import Learned, Plus, Recipe, head
 from .runs import Results, doubts, folder, identity
 from .runs.journal import Journal
 from .runs.predictions import Rows
@@ -80,6 +80,7 @@ def _restored(run: Path, results: Results, config: Recipe, backbone: Backbone) -
     return Model(backbone, config, learned, results["taught"], results, known)
 
 
+@head.remembering()
 def train(config: Config) -> Results:
     """Adapt a backbone to a few shots of each class, then test it. Returns what results.json holds."""
     config = settings.checked(recipes.as_recipe(config))

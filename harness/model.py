@@ -29,7 +29,7 @@ from .data.own_files import OwnFiles
 from .data.task import Objects, Part, Past, Task, folds_of, handling_of
 from .errors import UserError
 from .quick import Quick
-from .recipes import Learned, Lesson, Question, Recipe, poses
+from .recipes import Learned, Lesson, Question, Recipe, head, poses
 from .recipes.paper import Verdict
 from .runs import Results, familiarity, folder, identity, inference, output
 from .runs.journal import Journal
@@ -161,12 +161,9 @@ class Model:
         taught = torch.tensor([label_of.get(prompts.key(name), -1) for name in names])
         question = Question(objects.clouds, z_text, taught, objects.radii, self.untuned, self._frozen)
         answer = config.answer(self._running(), question)
-        return answer if isinstance(answer, Verdict) else Verdict(*answer, self._familiar(objects.clouds))
-
-    @torch.no_grad()
-    def _familiar(self, clouds: Tensor) -> Tensor:
-        """The embedding by which an object is known or unknown."""
-        return self.untuned(clouds if self.learned.upright else poses.principal(clouds))
+        if isinstance(answer, Verdict):
+            return answer
+        return Verdict(*answer, self.untuned(poses.stood(objects.clouds, self.learned.upright)))
 
     @cached_property
     def untuned(self) -> Quick:
@@ -194,6 +191,7 @@ class Model:
 
     # Learning.
 
+    @head.remembering()
     def fit(self, shapes: Any, labels: Any = None, *, recipe: str | type = "plus", **flags: Any) -> "Model":
         """A new model that knows these classes. The keywords are the flags of `train`, and every shape is a shot.
 
@@ -228,9 +226,9 @@ class Model:
         model, shots, towers = self.taught_by(config, task, task.shots, journal), task.shots, self.backbone.towers
         seconds = {"train": time.perf_counter() - journal.started}
         objects = shots.objects(self.backbone.device)
-        z = model._familiar(objects.clouds).cpu()
-        model.known = familiarity.fit(z, shots.labels, objects if task.sized else None)
-        model.known["sentences"] = towers.encode_text([each for group in task.sentences for each in group]).cpu()
+        sentences = towers.encode_text([each for group in task.sentences for each in group]).cpu()
+        z = head.features_of(model.untuned, objects.clouds, 1, model.learned.upright, config)[:, 0, -len(sentences[0]) :]
+        model.known = familiarity.fit(z, shots.labels, objects if task.sized else None) | {"sentences": sentences}
         if shots.files:
             model.known["signatures"] = torch.from_numpy(twins.unplaced(signatures_of(shots.files)))
         model.results = about | journal.results() | recipes.needed_to_answer(config)

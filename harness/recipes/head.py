@@ -2,8 +2,10 @@
 
 import itertools
 import math
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 import torch
@@ -19,6 +21,19 @@ LEAD = 5  # by how many logits a typical class leads its nearest rival, at a wei
 ROUNDING = 0.02  # differences under this share of a feature may be no more than bf16's
 STRAYING = 3  # nats that it costs to give a source a weight that is 1 off its usual one
 MISLABELLED = 0.05  # the share of shots that may be wrong, so that none of them decides alone
+# Features, by the hash of their view. The folds, the test, `unknown` and the check of labels look at the same views.
+MEMORY: ContextVar[dict[int, Tensor]] = ContextVar("features")
+MOST_REMEMBERED = 4096
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """For the length of one run, which has one untuned encoder."""
+    token = MEMORY.set({})
+    try:
+        yield
+    finally:
+        MEMORY.reset(token)
 
 
 @contextmanager
@@ -37,20 +52,30 @@ def listening(encoder: Encoder) -> Iterator[list[list[Tensor]]]:
         yield each
 
 
-def joined(heard: list[list[Tensor]], z: Tensor) -> Tensor:
-    """All that the head reads of each cloud: every block that gave it a row, then the embedding. -> (B, F)"""
-    return torch.cat([*(torch.cat(batches) for batches in heard if sum(map(len, batches)) == len(z)), z], dim=1)
+def joined(heard: list[list[Tensor]], views: Tensor, z: Tensor) -> Tensor:
+    """All that the head reads of each view: every block that gave it a row, then the embedding. -> (B, F)"""
+    features = torch.cat([*(torch.cat(each) for each in heard if sum(map(len, each)) == len(z)), z], dim=1)
+    if len(memory := MEMORY.get({})) < MOST_REMEMBERED:
+        memory |= zip(_hashes(views), features.cpu(), strict=True)
+    return features
+
+
+def _hashes(views: Tensor) -> list[int]:
+    return [hash(view.tobytes()) for view in views.cpu().numpy()]
 
 
 @torch.no_grad()
-def features_of(encoder: Encoder, clouds: Tensor, views: int, upright: bool, config: Config) -> Tensor:
-    """Of the first K views of clouds that stand in that way. -> (S, K, F) on the CPU"""
-    each = []
-    for k in range(views):
-        with listening(encoder) as heard:
-            z = torch.cat([encoder(poses.view(some, k, upright, config)) for some in clouds.split(256)])
-        each.append(joined(heard, z).cpu())
-    return torch.stack(each, dim=1)
+def features_of(untuned: Encoder, clouds: Tensor, views: int, upright: bool, config: Config) -> Tensor:
+    """Of the first K views of the clouds, once they stand in that way. -> (S, K, F) on the CPU"""
+    rows, found = [], ChainMap[int, Tensor]({}, MEMORY.get({}))
+    for k, some in itertools.product(range(views), poses.stood(clouds, upright).split(256)):
+        keys = _hashes(seen := poses.view(some, k, upright, config))
+        if new := {key: row for row, key in enumerate(keys) if key not in found}:
+            with listening(untuned) as heard:
+                z = untuned(seen := seen[[*new.values()]])
+            found.update(zip(new, joined(heard, seen, z).cpu(), strict=True))
+        rows += [found[key] for key in keys]
+    return torch.stack(rows).unflatten(0, (views, -1)).transpose(0, 1)
 
 
 def gaussians(x: Tensor, labels: Tensor, classes: int, floor: float | None = None) -> Tensor:

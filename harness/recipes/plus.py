@@ -84,9 +84,8 @@ class Plus(Recipe):
     def _tried(self, lesson: Lesson, upright: bool, choosing: bool) -> Trial:
         """How well the untuned encoder tells the classes of held-out shots that stand in this way."""
         clouds, labels, z_text = lesson.shots.clouds, lesson.shots.labels.cpu(), lesson.shots.z_text.cpu()
-        clouds = clouds if upright else poses.principal(clouds)
         features = head.features_of(lesson.encoder, clouds, VIEWS, upright, self)
-        sizes = log_sizes(clouds, lesson.radii, upright).cpu()[:, None]
+        sizes = log_sizes(poses.stood(clouds, upright), lesson.radii, upright).cpu()[:, None]
         if not choosing:
             by_text = lesson.meaningful and (upright or not self.head)
             return Trial(0, [by_text * 1, 1 - by_text, 1], upright, features, sizes)
@@ -113,10 +112,10 @@ class Plus(Recipe):
     def look(self, learned: Learned, question: Question, k: int) -> tuple[Tensor, Tensor]:
         """The logits (B, C) of view k, and its untuned embedding. A name that had no shots is scored zero-shot."""
         known, tensors, upright = question.taught >= 0, learned.tensors, learned.upright
-        clouds = question.clouds if upright else poses.principal(question.clouds)
+        clouds = poses.stood(question.clouds, upright)
         with head.listening(question.untuned) as heard:
-            z, z_untuned = under_both(learned.encoder, question, poses.view(clouds, k, upright, self))
-        by_shots = head.logits(head.joined(heard, z_untuned), tensors["head"])
+            z, z_untuned = under_both(learned.encoder, question, views := poses.view(clouds, k, upright, self))
+        by_shots = head.logits(head.joined(heard, views, z_untuned), tensors["head"])
         by_shots = tensors.get("trust", 1) * (by_shots - by_shots.amax(1, keepdim=True))
         if "size" in tensors and question.radii is not None:
             by_shots += head.logits(log_sizes(clouds, question.radii, upright), tensors["size"])

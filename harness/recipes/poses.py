@@ -26,6 +26,10 @@ def principal(clouds: Tensor) -> Tensor:
     return torch.cat([xyz, clouds[..., 3:]], dim=2).take_along_dim(order[..., None], dim=1)
 
 
+def stood(clouds: Tensor, upright: bool) -> Tensor:
+    return clouds if upright else principal(clouds)
+
+
 def flipped(clouds: Tensor, signs: list[int]) -> Tensor:
     return clouds * clouds.new_tensor([*signs, 1, 1, 1][: clouds.shape[2]])
 

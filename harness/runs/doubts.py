@@ -21,9 +21,8 @@ def opinions(task: Task, encoder: Encoder, upright: bool, z_text: Tensor) -> lis
     folds = folds_of(labels, [group for part in parts for group in part.groups])
     views, features, sizes = max(1, min(plus.VIEWS, PASSES // len(ids))), [], []
     for clouds, radii in (batch for part in parts for batch in part.batches(512, device, "checking")):
-        clouds = clouds if upright else poses.principal(clouds)
         features.append(head.features_of(encoder, clouds, views, upright, task.config).mean(1, keepdim=True))
-        sizes.append(plus.log_sizes(clouds, radii, upright).cpu()[:, None])
+        sizes.append(plus.log_sizes(poses.stood(clouds, upright), radii, upright).cpu()[:, None])
     sources = plus.held_out(torch.cat(features), torch.cat(sizes), z_text, labels, folds, upright, task.config)
     judged = head.judged(labels, folds)
     weights = head.weigh([(each[judged], usual) for each, usual in sources], labels[judged])[1]
