@@ -104,6 +104,44 @@ def test_a_rotor_or_a_top_is_no_floor(rng, shape):
     assert [(cloud.up, cloud.removed, cloud.unsure) for cloud in clouds] == [("y", 0, True), ("z", 0, True)]
 
 
+def around(rng, count, inner, outer, low, high):
+    """A ring, a disc or a tube."""
+    angle, radius = rng.uniform(0, 2 * np.pi, count), rng.uniform(inner**2, outer**2, count) ** 0.5
+    return np.column_stack([radius * np.cos(angle), rng.uniform(low, high, count), radius * np.sin(angle)])
+
+
+def hat(rng):
+    return np.vstack([around(rng, 700, *part) for part in [(0.5, 1, 0, 0), (0.5, 0.5, 0, 0.6), (0, 0.5, 0.6, 0.6)]])
+
+
+def post(rng):
+    return np.vstack([floor(rng, 900, 1.5), around(rng, 900, 0.15, 0.15, 0, 2)])
+
+
+@pytest.mark.parametrize("shape", [hat, post])
+def test_a_brim_or_a_base_plate_stays_unless_the_shots_stood_on_floors(rng, shape):
+    clouds = [prepare(points, 64, Handling()) for points in (shape(rng), z_up(shape(rng)))]
+    assert [(cloud.up, cloud.removed) for cloud in clouds] == [("y", 0), ("z", 0)]
+    assert train([shape(rng) for _ in range(4)])[1].floors is False
+    assert prepare(shape(rng), 64, train([on_floor(rng) for _ in range(4)])[1]).removed >= 700
+
+
+def test_a_round_or_a_narrow_piece_of_floor_still_goes(rng):
+    pieces = [around(rng, 700, 0, 1.2, 0, 0) + np.array([0.2, 0, 0]), floor(rng, 700, 1.5) + np.array([0, 0, 0.2])]
+    assert all(prepare(np.vstack([chair(rng), piece]), 64, Handling()).removed >= 700 for piece in pieces)
+
+
+@pytest.mark.parametrize("name", ["bones", "building_parts"])
+def test_a_mix_of_axes_is_told_even_where_the_compass_is_blind(shared, capsys, name):
+    files = sorted(shared.glob(f"kinds/{name}/*/*.npy"))[::2]
+    for mixed in False, True:
+        sources = [
+            z_up(np.load(file)) if mixed and place % 3 == 0 else np.load(file) for place, file in enumerate(files)
+        ]
+        train(sources, labels=[file.parent.name for file in files])
+        assert capsys.readouterr().err.count("disagree on the up axis") == mixed
+
+
 @pytest.mark.parametrize(
     ("labels", "floors"), [(["a"] * 4 + ["b"] * 4, False), (["a"] * 3 + ["b"] * 5, False), ([*"abababab"], True)]
 )

@@ -1,6 +1,6 @@
 """How a set of shapes is treated alike: which way is up in them, and whether they stand on floors."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +44,14 @@ def prepare_alike(
 
     done = {place: cloud for place, shape in seen.items() if (cloud := _settled(*shape, agreed))}
     rest = [place for place in range(len(sources)) if place not in done]
-    return _checked(sources, done | _answers(sources, rest, count, agreed, signed=True)), agreed
+    clouds = _checked(sources, done | _answers(sources, rest, count, agreed, signed=True))
+    voted = [(labels[place], clouds[place]) for place in teaching if len(labels) and clouds[place].reason == "shots"]
+    if given.up is None and _toppled(voted):
+        say(
+            "The shots may disagree on the up axis: many lie on their side beside others of their class. "
+            "If so, save them all with one axis up, or give --up any."
+        )
+    return clouds, agreed
 
 
 def _answers(
@@ -95,6 +102,22 @@ def _vote(clouds: list[Cloud], suffix: str) -> str | None:
     axis, _ = likeliest(np.where(np.isin(range(len(AXES)), chosen), votes.sum(axis=0), -np.inf), suffix)
     against = votes[range(len(clouds)), chosen] - votes[:, AXES.index(axis)] > SURE
     return axis if against.sum() <= 1 + len(clouds) / 16 else None
+
+
+def _toppled(shots: list[tuple[object, Cloud]]) -> bool:
+    """Whether many fellows of a class differ in height, each being as wide as the other is high.
+
+    That shows a mix of axes even in shapes of which the compass can make nothing.
+    """
+    classes = defaultdict(list)
+    for label, cloud in shots:
+        classes[label].append((spread := cloud.points[:, :3].std(axis=0)) / np.linalg.norm(spread))
+    toppled, pairs = 0, 0
+    for spreads in (np.array(each[:64]) for each in classes.values()):
+        x, up, z = np.abs(spreads.T[:, :, None] - spreads[:, 1])  # of one shape, against the height of another
+        toppled += np.sum((up > 0.13) & (np.maximum(across := np.minimum(x, z), across.T) < up / 3))
+        pairs += len(up) * (len(up) - 1)
+    return bool(toppled > 10 + 0.13 * pairs)
 
 
 def _ballot(cloud: Cloud) -> np.ndarray:

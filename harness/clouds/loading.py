@@ -15,7 +15,7 @@ from .orientation import Handling
 from .sampling import GREY, ball_around, direction, own_axes, sample, upright
 from .shapes import Shape
 from .strays import distinct, is_modelled, spread, strays
-from .support import MAX_TILT, support
+from .support import MAX_TILT, is_base, support
 
 SCANNED = 10_000  # points of a mesh that the clean-up looks at
 MOST_WORKERS, BYTES_AT_ONCE = 8, 2**25  # of files, which can unpack to many times that
@@ -95,10 +95,10 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
     up, reason = handling.axis_of(suffix, shape.up)
     up = "y" if shape.turned and up == shape.turned else up  # its reader has turned that very axis to y
     frame = own_axes(xyz) if up == "any" else np.eye(3)  # so that the grids turn with an object that has no up
-    xyz, debris, floor, top = xyz @ frame, np.empty((0, 3)), None, None
+    xyz, debris, floor, down = xyz @ frame, np.empty((0, 3)), None, None
     if not (handling.raw or (xyz.ndim == 3 and is_modelled(xyz))):
         points, colors = (xyz, rgb) if xyz.ndim == 2 else np.hsplit(sample(xyz, rgb, max(count, SCANNED)), 2)
-        kept, floor, top = _cleaned(points, up, reason, handling)
+        kept, floor, down = _cleaned(points, up, reason, handling)
         if not kept.all():  # a mesh that loses any becomes a cloud
             xyz, rgb, debris = points[kept], colors[kept], points[~kept]
 
@@ -110,9 +110,9 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
         up, reason = up if up and handling.is_firm(reason) else nearest, "floor"
     else:
         if not up:
-            evidence = orientation.evidence(_glimpse(xyz), top)
+            evidence = orientation.evidence(_glimpse(xyz), down)
             up, unsure = orientation.likeliest(evidence, suffix)
-            unsure |= top is not None
+            unsure |= down is not None
         turn = upright(np.eye(3), up)
 
     points = sample(xyz @ turn, rgb, count)
@@ -141,7 +141,7 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
 def _cleaned(
     points: np.ndarray, up: str | None, reason: str, handling: Handling
 ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
-    """Which points are the object, and the normal of the floor that it stands on or of the top that it hangs from."""
+    """Which points are the object, the normal of the floor that it stands on, and the way down by a sheet of its own."""
     kept = ~strays(points)
     if up and handling.floors is False:
         return kept, None, None
@@ -158,6 +158,8 @@ def _cleaned(
     trusted = axis is not None and (handling.floors is None or axis @ normal > MAX_TILT)
     if not (trusted or orientation.stands_on(_glimpse(points[rest]), normal, prior=up != "any")):
         return kept, None, normal
+    if not handling.floors and handling.floor_says == "tilt" and is_base(points[kept], *found):
+        return kept, None, -normal
     return kept if handling.floors is False else rest, normal, None
 
 

@@ -54,10 +54,10 @@ class Handling:
         return reason != "shots" or self.floor_says != "up"
 
 
-def evidence(xyz: np.ndarray, top: np.ndarray | None) -> np.ndarray:
-    """For each of AXES, how much speaks for its being up. `top` is the normal of a sheet that the points hang from."""
-    if top is not None:
-        return HINT * (DIRECTIONS @ -top).clip(0)
+def evidence(xyz: np.ndarray, down: np.ndarray | None) -> np.ndarray:
+    """For each of AXES, how much speaks for its being up. `down` is what a top or a base of its own suggests."""
+    if down is not None:
+        return HINT * (DIRECTIONS @ -down).clip(0)
     east, north, height = np.abs(middle := xyz.mean(axis=0))
     on_a_map = min(east, north) > max(4 * height, 10 * np.linalg.norm(xyz - middle, axis=1).max())
     return compass.opinion(xyz).clip(-CERTAIN) + HINT * on_a_map * (np.array(AXES) == "z")

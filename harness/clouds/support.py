@@ -59,6 +59,18 @@ def support(
     return None
 
 
+def is_base(xyz: np.ndarray, on: np.ndarray, normal: np.ndarray) -> bool:
+    """Whether a floor may be the object's own. A piece cut from a real one seldom surrounds it so evenly.
+
+    A brim or a saucer is round, around something round. A base plate is about square, under something taller.
+    """
+    reach = xyz @ np.linalg.svd(normal[None])[2][1:].T @ AROUND
+    edge, outline = (np.quantile(reach[part], 0.99, axis=0) for part in (on, ~on))
+    widths, height = edge[:12] + edge[12:], np.ptp(np.quantile(xyz @ normal, [0.01, 0.99]))
+    oblong, uneven = (1.35, 0.17) if height > widths.min() else (1.2, 0.085)
+    return bool(widths.max() < oblong * widths.min() and np.ptp(edge - outline) < uneven * widths.mean())
+
+
 def _fit(terms: np.ndarray, planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Fit a plane to each of (P, N) masks. Gives the (P, N) heights, and (P, 3, 3) axes as columns, normal first.
 
