@@ -74,11 +74,14 @@ def test_too_few_shots_fall_back_to_the_text_unless_the_names_are_codes(small):
 
 
 @pytest.mark.parametrize("makers", [SLABS, HOOKS], ids=["upright", "pose-free"])
-def test_names_without_shots_are_scored_by_the_untuned_encoder_on_the_upright_cloud(small, makers):
-    model, flags = small.fit(*examples(makers, range(6)), up="y", lr=0.01), {"up": "y", "test_views": 1}
-    clouds = [box([1, 2, 3], seed) for seed in range(3)]
-    ours, untuned = (each.predict(clouds, classes="kettle,jar,pan", **flags) for each in (model, small))
-    assert [each["top"] for each in ours] == [each["top"] for each in untuned]
+def test_names_without_shots_are_scored_by_both_encoders_on_the_upright_cloud(small, makers):
+    model = small.fit(*examples(makers, range(6)), up="y", lr=0.01)
+    clouds, z_text = sphere(3, 256), small.encode_text(["kettle", "jar", "pan"])
+    config = replace(model.config, test_views=1)
+    ours = model.answer(Objects.of(clouds), ["kettle", "jar", "pan"], z_text, config).probabilities
+    tuned, untuned = model.encode_points(clouds), small.encode_points(clouds)
+    assert tuned.equal(untuned) != model.learned.upright
+    assert_close(ours, ((tuned + untuned) / 2 @ z_text.T / config.temperature).softmax(1))
 
 
 def test_a_class_with_one_shot_keeps_the_chance_that_its_name_gives_it(shared):

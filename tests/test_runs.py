@@ -375,7 +375,7 @@ def test_a_run_of_format_3_opens_whole_with_an_empty_cache():
         model = refine3d.load(ROOT / "tests/format3", device="cpu")
         answers = model.predict([hook(1, 50), hook(-1, 51), 3 * hook(1, 52)])
     assert [(each["label"], each["up"]) for each in answers[:2]] == [("left hook", "any"), ("right hook", "any")]
-    assert [each["confidence"] for each in answers[:2]] == pytest.approx([0.998, 0.899], abs=0.01)
+    assert [each["confidence"] for each in answers[:2]] == pytest.approx([0.998, 0.895], abs=0.01)
     assert [each["unknown"] for each in answers] == [False, False, True]
 
 

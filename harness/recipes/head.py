@@ -78,27 +78,37 @@ def features_of(untuned: Encoder, clouds: Tensor, views: int, upright: bool, con
     return torch.stack(rows).unflatten(0, (views, -1)).transpose(0, 1)
 
 
+def scale_of(features: Tensor) -> Tensor:
+    """The mean and the deviation of each feature over the shots (S, K, F). -> (2, F)"""
+    deviation, mean = torch.std_mean(features, (0, 1), correction=0)
+    return torch.stack([mean, deviation + ROUNDING * mean.abs() + 1e-6])
+
+
+def scaled(features: Tensor, scale: Tensor) -> Tensor:
+    """Standardised and then brought to one length, since the way in which a shape is odd says more than how odd."""
+    return F.rms_norm((features - scale[0]) / scale[1], features.shape[-1:], eps=0.1)
+
+
 def gaussians(x: Tensor, labels: Tensor, classes: int, floor: float | None = None) -> Tensor:
     """Each class as a Gaussian around its shots x (S, K, F). All share a covariance, so the logits are linear in x.
 
     Returns those maps (C, F + 1), with the bias last. They are log-likelihoods if `floor` gives the least variance.
-    Otherwise each feature is standardised, and the logits, which would be far too sure of themselves, are tempered.
+    Otherwise x is `scaled`, and the logits, which would be far too sure of themselves, are tempered.
     """
     center, width = x.mean((0, 1)), x.shape[2]
-    unit = 1 if floor else x.std((0, 1), correction=0) + ROUNDING * center.abs() + 1e-6
-    x = (x - center) / unit
+    x = x - center
     means = F.normalize(F.one_hot(labels, classes).float(), p=1, dim=0).T @ x.mean(1)  # (C, F)
     # An answer rests on one view or on the mean of several, so views count at half their distance from that mean.
     spread = ((x + x.mean(1, keepdim=True)) / 2 - means[labels, None]).flatten(0, 1)
     spread /= math.sqrt(len(spread))
-    ball = floor or spread.square().sum() / width / 2 + 0.01  # there are few shots, so shrink towards a ball
+    ball = floor or spread.square().sum() / width / 4 + 0.01  # there are few shots, so shrink towards a ball
     if len(spread) < width:  # the same by Woodbury's identity, with the smaller matrix
         inner = torch.linalg.solve(spread @ spread.T + ball * torch.eye(len(spread)), spread @ means.T)
         weight = (means - inner.T @ spread) / ball
     else:
         weight = torch.linalg.solve(spread.T @ spread + ball * torch.eye(width), means.T).T
     bias = -(weight * means).sum(1) / 2
-    maps = torch.column_stack([weight / unit, bias - weight @ (center / unit)])
+    maps = torch.column_stack([weight, bias - weight @ center])
     at_means = means @ weight.T + bias  # (C, C)
     leads = (at_means.diagonal()[:, None] - at_means).fill_diagonal_(math.inf).amin(1)
     return maps if floor else maps * LEAD / leads.median().clamp(min=1)

@@ -68,8 +68,8 @@ class Plus(Recipe):
         tuning = upright and weights[0] > 0  # tuning only serves the text, which knows only upright objects
         encoder = super().learn(lesson).encoder if tuning else lesson.encoder
         text = weights[0] * (TUNED if tuning and choosing and self.epochs else 1.0)
-        tensors = {"text": torch.tensor(float(text))}
-        tensors["head"] = self.head * weights[1] * head.gaussians(features, labels, classes)
+        tensors = {"text": torch.tensor(float(text)), "scale": (scale := head.scale_of(features))}
+        tensors["head"] = self.head * weights[1] * head.gaussians(head.scaled(features, scale), labels, classes)
         if tuning:  # the text can then stand in for the head on a class whose few shots say little of how it varies
             trust = (labels.bincount() - 0.9) / (labels.bincount() + 3)
             tensors["trust"] = trust / trust.max()
@@ -110,19 +110,23 @@ class Plus(Recipe):
         return Verdict(refine3d.decide(seen, self), seen, z_untuned)
 
     def look(self, learned: Learned, question: Question, k: int) -> tuple[Tensor, Tensor]:
-        """The logits (B, C) of view k, and its untuned embedding. A name that had no shots is scored zero-shot."""
+        """The logits (B, C) of view k, and its untuned embedding."""
         known, tensors, upright = question.taught >= 0, learned.tensors, learned.upright
         clouds = poses.stood(question.clouds, upright)
         with head.listening(question.untuned) as heard:
             z, z_untuned = under_both(learned.encoder, question, views := poses.view(clouds, k, upright, self))
-        by_shots = head.logits(head.joined(heard, views, z_untuned), tensors["head"])
+        by_shots = head.logits(head.scaled(head.joined(heard, views, z_untuned), tensors["scale"]), tensors["head"])
         by_shots = tensors.get("trust", 1) * (by_shots - by_shots.amax(1, keepdim=True))
         if "size" in tensors and question.radii is not None:
             by_shots += head.logits(log_sizes(clouds, question.radii, upright), tensors["size"])
-        by_text = z @ question.z_text[known].T / self.temperature
-        ranks = tensors["text"] * by_text + by_shots[:, question.taught[known]]
-        z = z_untuned if upright or known.all() else question.untuned(poses.view(question.clouds, k, True, self))
-        return reordered(z @ question.z_text.T / self.temperature, known, ranks), z_untuned
+        by_text, zero_shot = (each @ question.z_text.T / self.temperature for each in (z, z_untuned))
+        ranks = tensors["text"] * by_text[:, known] + by_shots[:, question.taught[known]]
+        if not (upright or known.all()):  # the text knows only upright objects
+            z = question.untuned(poses.view(question.clouds, k, True, self))
+            by_text = zero_shot = z @ question.z_text.T / self.temperature
+        # Tuning favours the names that had shots, so it has a say only among the others, and only half of one.
+        others = (by_text + zero_shot)[:, ~known] / 2
+        return reordered(reordered(zero_shot, known, ranks), ~known, others), z_untuned
 
 
 def held_out(
@@ -130,16 +134,16 @@ def held_out(
 ) -> list[tuple[Tensor, float]]:
     """What the text, the head and the size say of each shot that they have not seen (S, C), and their usual weights."""
     by_text = features[..., -z_text.shape[1] :].mean(1) @ z_text.T / config.temperature
-    by_head = head.held_out(features, labels, folds, len(z_text))
+    by_head = head.held_out(head.scaled(features, head.scale_of(features)), labels, folds, len(z_text))
     by_size = head.held_out(sizes, labels, folds, len(z_text), SIZE_VARIANCE)
     sized = getattr(config, "use_size", False)
     return [(by_text, float(upright)), (by_head, 1), (by_size * sized, sized)]
 
 
-def reordered(logits: Tensor, known: Tensor, ranks: Tensor) -> Tensor:
-    """The known classes take these ranks. Their best logit stays, so any other name competes with them as before."""
-    if known.any():
-        logits[:, known] = ranks - ranks.amax(1, keepdim=True) + logits[:, known].amax(1, keepdim=True)
+def reordered(logits: Tensor, some: Tensor, ranks: Tensor) -> Tensor:
+    """Some classes take these ranks. Their best logit stays, so any other name competes with them as before."""
+    if some.any():
+        logits[:, some] = ranks - ranks.amax(1, keepdim=True) + logits[:, some].amax(1, keepdim=True)
     return logits
 
 
