@@ -227,7 +227,8 @@ class Model:
         seconds = {"train": time.perf_counter() - journal.started}
         objects = shots.objects(self.backbone.device)
         sentences = towers.encode_text([each for group in task.sentences for each in group]).cpu()
-        z = head.features_of(model.untuned, objects.clouds, 1, model.learned.upright, config)[:, 0, -len(sentences[0]) :]
+        features = head.features_of(model.untuned, objects.clouds, 1, model.learned.upright, config)
+        z = features[:, 0, -sentences.shape[1] :]
         model.known = familiarity.fit(z, shots.labels, objects if task.sized else None) | {"sentences": sentences}
         if shots.files:
             model.known["signatures"] = torch.from_numpy(twins.unplaced(signatures_of(shots.files)))

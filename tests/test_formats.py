@@ -356,6 +356,11 @@ MESHES["box.fbx"] = fbx(("box", BOX))
 MESHES["binary.fbx"] = fbx(("box", BOX), binary=True)
 MESHES["spline.fbx"] = fbx(("box", BOX), ("spline", XYZ[:3]), binary=True)
 MESHES["collider.glb"] = scene_glb(crate=BOX, UCX_crate_01=HULL, **{"crate-colonly": HULL, "Collider.001": HULL})
+SHELL = "v 9 0 0\nv 0 9 0\nv 0 0 9\nf -1 -2 -3\n"
+MESHES["collider.obj"] = (
+    "o crate\n" + MESHES["box.obj"] + f"o UCX_crate\ng default\n{SHELL}o lid\ng lid_collision \n{SHELL}"
+)
+MESHES["only a collider.obj"] = "g link_collision\n" + MESHES["box.obj"]
 MESHES["only a collider.glb"] = scene_glb(link_collision=BOX)
 FILES = COLOURED | PLAIN | MESHES
 
@@ -745,6 +750,8 @@ BAD = {
     "word.xyz": (CLEAN + "1 oops 3\n", "'oops' in column 2"),
     "first word.xyz": ("1 oops 3\n" + CLEAN, "'oops' in column 2"),
     "ragged.csv": ("x,y,z\n" + COMMAS + "1,5,2,3\n", "line 62"),
+    "frames.xyz": (f"60\n{CLEAN}" * 3, "several counted blocks"),
+    "trajectory.xyz": (PLAIN["atoms.xyz"] * 2, "several counted blocks"),
     "cut.xyz": (CLEAN + "1.5 2", "truncated"),
     "commas twice.csv": ("x,y,z\n" + rows(XYZ + 0.01, delimiter=",").replace(".", ","), "does not fit 6 columns"),
     "groups.xyz": (CLEAN + "1,234 1 1\n", "mixes decimal marks"),

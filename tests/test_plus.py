@@ -123,6 +123,17 @@ def test_train_names_the_mislabelled_files_and_gives_every_file_an_opinion(cli, 
     assert "both right" in cli("compare", "spoilt", "spoilt")
 
 
+def test_a_run_embeds_each_view_once_and_the_next_run_remembers_none(small):
+    clouds, seen = sphere(5, 128), []
+    small.encoder.blocks[0].register_forward_hook(lambda block, inputs, x: seen.append(len(x)))
+    with head.remembering():
+        first = head.features_of(small.untuned, clouds[:3], 2, True, Plus())
+        again = head.features_of(small.untuned, clouds, 3, True, Plus())
+    assert sum(seen) == 5 * 3 and again[:3, :2].equal(first)
+    assert_close(head.features_of(small.untuned, clouds, 3, True, Plus()), again, atol=1e-4, rtol=0)
+    assert sum(seen) == 2 * 5 * 3
+
+
 def test_distillation_keeps_embeddings_near_the_untuned_ones():
     encoder, clouds, moved = load_state(ulip_state(**SMALL), 16).encoder, sphere(6, 128), []
     for weight in 0, 50:

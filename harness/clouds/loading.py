@@ -141,7 +141,7 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
 def _cleaned(
     points: np.ndarray, up: str | None, reason: str, handling: Handling
 ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
-    """Which points are the object, the normal of the floor that it stands on, and the way down by a sheet of its own."""
+    """Which points are the object, the normal of its floor, and the way down by a sheet of its own."""
     kept = ~strays(points)
     if up and handling.floors is False:
         return kept, None, None

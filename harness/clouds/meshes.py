@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError
+from .scenes import COLLIDER
 from .shapes import Shape, check_complete, check_size, unit_colors
 from .text import read_text
 
@@ -30,12 +31,16 @@ def triangulate(points: np.ndarray, sizes: np.ndarray, corners: np.ndarray) -> n
 def read_obj(path: Path) -> Shape:
     text = read_text(path).replace("\\\n", " ")
     check_size(max(text.count("\nv "), text.count("\nf ")))
-    vertices, sizes = [], []
-    corners: list[int] = []
+    vertices, hidden = [], {"o": False, "g": False}  # whether the present object and group are colliders
+    sizes, corners = shown = list[int](), list[int]()
+    colliders = list[int](), list[int]()
     for line in text.split("\n"):
         match line.partition("#")[0].split(maxsplit=1):
             case "v", numbers:
                 vertices.append(numbers)
+            case "o" | "g" as kind, *name:
+                hidden |= {"g": False, kind: any(map(COLLIDER.search, map(str.strip, name)))}
+                sizes, corners = colliders if any(hidden.values()) else shown
             case "f", references:  # vertex/texture/normal, counted from 1 or back from here
                 indices = [int(reference.partition("/")[0]) for reference in references.split()]
                 corners += [index - 1 if index >= 0 else index + len(vertices) for index in indices]
@@ -44,7 +49,7 @@ def read_obj(path: Path) -> Shape:
         table = np.loadtxt(vertices, usecols=range(6), ndmin=2)
     except ValueError:
         table = np.loadtxt(vertices, usecols=range(3), ndmin=2)
-    return _mesh(table, sizes, corners)
+    return _mesh(table, *(shown if shown[0] else colliders))
 
 
 def read_off(path: Path) -> Shape:

@@ -38,6 +38,9 @@ def read_table(path: Path) -> Shape:
     above, rows = text[:start].split("\n")[:-1], _plain(text[start:], delimiter)
     if not SUMMARY.match("\n" + typical[0]):  # a spreadsheet's last rows, unless such words name the points
         rows = rows[:-2000] + SUMMARY.sub("\n", rows[-2000:])
+    counted = any(line.strip().isdecimal() for line in above)
+    if path.suffix.lower() != ".pts" and counted and re.search(r"\n *\d+ *\n", rows):
+        raise UserError("it has several counted blocks, such as frames; save one, or name it .pts to join them")
     last = _split(rows[rows.rfind("\n") + 1 :], delimiter)
     if len(last) <= max(_numeric(typical)) and NUMBER.match(last[0]):
         raise UserError(f"it is truncated: its last row has {len(last)} of {len(typical)} columns")
