@@ -159,12 +159,20 @@ def _download(repo: str, sizes: Sizes) -> None:
             list(progress(pool.imap_unordered(download, missing), "downloading", total=len(missing), unit="file"))
 
 
+def bound_timeout() -> None:
+    """People set a huge HF_HUB_ETAG_TIMEOUT to mean none, but past 24 days the client overflows as it connects."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
+
+
 @contextmanager
 def _connection(repo: str, remedy: str) -> Iterator[None]:
     """Processes take turns at a repository, so that no file is asked for twice."""
     from filelock import FileLock
     from huggingface_hub import constants, get_session
 
+    bound_timeout()
     try:
         # The library's own requests retry for half a minute, and a listing never times out.
         get_session().head(f"{constants.ENDPOINT}/api/datasets/{repo}?expand=sha", timeout=10)

@@ -106,6 +106,7 @@ def serve(repos):
         patch.setattr(constants, "ENDPOINT", hub.url)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)  # as those set it who want none
         patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         try:

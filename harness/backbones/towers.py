@@ -13,6 +13,7 @@ from torch import Tensor
 from ...kernels import onednn
 from ..devices import DTYPES
 from ..errors import UserError
+from ..hub import bound_timeout
 from ..storage import cache_dir, cached, digest, digest_tensors, read_tensors, remembered
 from ..terminal import progress
 from . import checkpoints
@@ -62,6 +63,7 @@ class Towers:
     def build(self) -> tuple[Any, Callable[["Image"], Tensor]]:
         import open_clip
 
+        bound_timeout()
         try:
             model, _, preprocess = open_clip.create_model_and_transforms(self.architecture, self.weights)
         except (OSError, RuntimeError) as error:
