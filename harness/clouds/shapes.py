@@ -44,8 +44,8 @@ def check_complete(found: int, promised: int, what: str = "points") -> None:
 def _check_units(points: np.ndarray) -> None:
     """Degrees under a height in metres make a needle of any shape. A real one is thicker, or nearer to the origin."""
     sample = points[:: len(points) // 1000 + 1]
-    sample = sample[(np.abs(sample) < 1e38).all(axis=1)]
-    low, high = np.quantile(sample, [0.05, 0.95], axis=0) if len(sample) else np.zeros((2, 3))
+    sample = np.sort(sample[(np.abs(sample) < 1e38).all(axis=1)], axis=0)
+    low, high = sample[[len(sample) // 20, ~(len(sample) // 20)]] if len(sample) else np.zeros((2, 3))
     width, height, place = (high - low)[:2].max(), (high - low)[2], np.abs(high[:2])
     if 0 < width < min(1, height / 500, height * place.max() / 20_000) and place.min() <= 90 and place.max() <= 360:
         raise UserError("its x and y seem to be in degrees; reproject it to metres, or move a real needle to 0, 0")
