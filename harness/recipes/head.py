@@ -23,7 +23,7 @@ STRAYING = 3  # nats that it costs to give a source a weight that is 1 off its u
 MISLABELLED = 0.05  # the share of shots that may be wrong, so that none of them decides alone
 # Features, by the hash of their view. The folds, the test, `unknown` and the check of labels look at the same views.
 MEMORY: ContextVar[dict[int, Tensor]] = ContextVar("features")
-MOST_REMEMBERED = 4096
+MOST_REMEMBERED = 2**26  # values, or 256 MB
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def listening(encoder: Encoder) -> Iterator[list[list[Tensor]]]:
 def joined(heard: list[list[Tensor]], views: Tensor, z: Tensor) -> Tensor:
     """All that the head reads of each view: every block that gave it a row, then the embedding. -> (B, F)"""
     features = torch.cat([*(torch.cat(each) for each in heard if sum(map(len, each)) == len(z)), z], dim=1)
-    if len(memory := MEMORY.get({})) < MOST_REMEMBERED:
+    if len(memory := MEMORY.get({})) * features.shape[1] < MOST_REMEMBERED:
         memory |= zip(_hashes(views), features.cpu(), strict=True)
     return features
 
