@@ -118,8 +118,8 @@ def _prepare(shape: Shape, suffix: str, count: int, handling: Handling, signed: 
     points = sample(xyz @ turn, rgb, count)
     center, radius = ball_around(points[:, :3])
     points[:, :3] = (points[:, :3] - center) / radius @ frame.T
-    corners = xyz.reshape(-1, 3) @ frame.T
-    low, high = corners.min(0), corners.max(0)
+    corners = frame @ xyz.reshape(-1, 3).T
+    low, high = corners.min(1), corners.max(1)
     return Cloud(
         points.astype(np.float32),
         up,

@@ -26,6 +26,7 @@ TURNS = {
 
 def sample(xyz: np.ndarray, rgb: np.ndarray, count: int) -> np.ndarray:
     """(count, 6) rows of xyz and rgb, where the shape is. It comes as points (N, 3) or triangles (F, 3, 3)."""
+    xyz = np.asfortranarray(xyz) if xyz.ndim == 2 else xyz  # as `distinct` lays them out
     center, radius = ball_around(xyz.reshape(-1, 3))
     points = (_sample_points if xyz.ndim == 2 else _sample_surface)((xyz - center) / radius, rgb, count)
 
