@@ -20,7 +20,7 @@ ROWS = {
     "zero-shot": "The backbone as it was, which has only the classes' names to go by.",
     "every layer tuned": "No regulariser. Every weight is free to fit the shots, and so to forget.",
     "the paper's recipe": "Only the last block is tuned, on many views, towards sentences and renders.",
-    "plus": "Ours. The shots describe their classes too, and other names are left to the untuned encoder.",
+    "plus": "Ours. The shots describe their classes too, and the untuned encoder keeps its say on other names.",
 }
 PLAIN: dict[str, Any] = {"tune": "all", "views": 0, "alpha": 0, "prompts_per_class": 1, "test_views": 1}
 WITHOUT: dict[str, dict[str, Any]] = {
