@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import refine3d
-from refine3d.harness import devices
+from refine3d.harness import devices, replay
 from refine3d.harness.quick import Quick
 from refine3d.kernels.benchmark import parse_shape, print_row
 from refine3d.kernels.timing import compare, machine
@@ -124,6 +124,9 @@ def main(argv=None):
         return {"ours": ours} | {name: partial(method, each, *arguments) for name, each in baselines.items()}
 
     def row(name, work, contenders, warm_ups=None):
+        replay.GRAPHS.clear()
+        for _ in range(2 * on_gpu):  # so that the warm-up is the third call, which records a graph
+            (warm_ups or contenders)["ours"]()
         times = compare(contenders, device, seconds, warm_ups)
         print_row({"what": name, "share of matmul rate": f"{work / times['ours'] / rate:.0%}"}, times, header=not rows)
         rows.append(name)
