@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from refine3d import Encoder, Features
 
-from ..kernels import layers, onednn
+from ..kernels import onednn
 from . import devices
 from .replay import replayed
 
@@ -62,7 +62,7 @@ class Quick(Encoder):
             # Gradients underflow in fp16, so there only frozen layers use it.
             enabled = self.precision == "bf16" or (self.precision == "fp16" and not depth)
             dtype = devices.DTYPES[self.precision] if enabled else None
-            with torch.autocast(device.type, dtype, enabled), onednn.quicker(device), layers.quicker(device):
+            with torch.autocast(device.type, dtype, enabled), onednn.quicker(device):
                 return function(tuple(tensor.to(device) for tensor in some))
 
         def counted(activation: Tensor) -> Tensor:

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
 
-import refine3d
-from refine3d.kernels import layers, pointnet
+from refine3d.kernels import pointnet
 from refine3d.kernels.augment import augment
 from refine3d.kernels.backend import use_triton
 from refine3d.kernels.fps import farthest_points
@@ -139,68 +137,19 @@ def test_views_have_the_promised_distribution():
     assert_allclose(np.quantile(noise, [0.0228, 0.1587, 0.5, 0.8413, 0.9772]), [-2, -1, 0, 1, 2], atol=0.03)
 
 
-def frozen_pointnet(patches, weights, dtype):
+def frozen_pointnet(patches, layers, dtype):
     with torch.autocast(patches.device.type, dtype, enabled=dtype is not None):
-        return pointnet.frozen(patches, *(layer.to(patches.device) for layer in weights)).float()
+        return pointnet.frozen(patches, *(layer.to(patches.device) for layer in layers)).float()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.float16, 3e-3)], ids=["fp32", "fp16"])
 @pytest.mark.parametrize(("size", "channels", "hidden"), [(32, 3, 128), (32, 6, 32), (16, 3, 16), (24, 3, 32)])
 def test_the_folded_pointnet_is_the_plain_one(run, size, channels, hidden, dtype, tolerance):
     """The kernel takes 16 bits, and the interpreter has no bf16. Five patches leave the last program part empty."""
-    patches, weights = make_clouds("random", 5, size, channels), oracle.pointnet_layers(channels, hidden)
-    exact = oracle.pointnet(patches, *weights)
-    errors = np.linalg.norm(run(frozen_pointnet, patches, weights, dtype) - exact, axis=1)
+    patches, layers = make_clouds("random", 5, size, channels), oracle.pointnet_layers(channels, hidden)
+    exact = oracle.pointnet(patches, *layers)
+    errors = np.linalg.norm(run(frozen_pointnet, patches, layers, dtype) - exact, axis=1)
     assert (errors < tolerance * np.linalg.norm(exact, axis=1)).all()
-
-
-@torch.no_grad()
-def rerouted(function, *args):
-    with torch.autocast(args[0].device.type, torch.float16), layers.quicker(args[0].device):
-        return function(*args)
-
-
-def normalised(x, weight, bias):
-    return F.layer_norm(x[:, 1:], weight.shape, weight, bias, 0.01)
-
-
-@pytest.mark.parametrize("shape", [(1,), (64,), (384,), (2048,), (2049,), (3, 5)], ids=str)
-def test_layer_norm_is_rounded_once(run, shape):
-    random = np.random.default_rng(0)
-    x, weight, bias = (random.normal(2, 1, size).astype(np.float32) for size in ((3, 8, *shape), shape, shape))
-    result = run(rerouted, normalised, x, weight, bias)
-    assert_allclose(result, normalised(*(torch.tensor(each).double() for each in (x, weight, bias))), 1e-3, 1e-4)
-    by_kernel = run.name in ("interpreter", "cuda-triton") and shape not in [(2049,), (3, 5)]
-    assert result.dtype == (np.float16 if by_kernel else np.float32)
-
-
-def attended(qkv, width):
-    return F.scaled_dot_product_attention(*qkv.unflatten(2, (-1, width)).transpose(1, 2).chunk(3, dim=1))
-
-
-@pytest.mark.parametrize(("tokens", "width"), [(1, 64), (33, 64), (64, 64), (65, 64), (150, 64), (513, 64), (33, 32)])
-def test_attention_on_either_side_of_a_tile(run, tokens, width):
-    """The logits are far below zero, where padding would outweigh every token."""
-    qkv = np.random.default_rng(0).normal(size=(run.afford(3, 1 + (tokens < 100)), tokens, 6, width)).astype(np.float16)
-    qkv[:, :, :2, 0], qkv[:, :, 2:4, 0] = 30, -30
-    qkv = torch.from_numpy(qkv).flatten(2)
-    assert_allclose(run(rerouted, attended, qkv, width), attended(qkv.double(), width), atol=4e-3)
-
-
-@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.eye(5) > 0}, {"scale": 1.0}])
-def test_other_attention_is_left_to_pytorch(options):
-    qkv = torch.randn(3, 1, 2, 5, 64, generator=torch.Generator().manual_seed(0)).half()
-    with torch.no_grad(), layers.Routes():
-        ours = F.scaled_dot_product_attention(*qkv, **options)
-    assert ours.equal(F.scaled_dot_product_attention(*qkv, **options))
-
-
-def test_the_routes_leave_gradients_alone():
-    block, x = refine3d.Block(64), torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
-    with torch.autocast("cpu"):
-        plain = torch.autograd.grad(block(x).sum(), block.norm1.weight)
-        with layers.Routes():
-            assert torch.autograd.grad(block(x).sum(), block.norm1.weight)[0].equal(*plain)
 
 
 def under_autocast(function, *args):

@@ -10,8 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-import refine3d
-from refine3d.kernels import backend, layers, pointnet
+from refine3d.kernels import backend, pointnet
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import MOST_TILES, TILE, farthest_points
 from refine3d.kernels.knn import group, nearest
@@ -64,14 +63,6 @@ def test_pointnet_compiles_for_tensor_cores_without_spills(compiled, channels, h
     with torch.autocast("cpu", dtype):
         pointnet.frozen(torch.zeros(5, 32, channels), *pointnet_layers(channels, hidden))
     assert [(spills(log), "mma" in ptx) for ptx, log in compiled] == [({"0"}, True)] * 2
-
-
-@needs_triton
-def test_a_block_compiles_without_spills_and_attends_on_tensor_cores(compiled):
-    """Its second layer norm is the same program as the first."""
-    with torch.no_grad(), torch.autocast("cpu"), layers.quicker(torch.device("cpu")):
-        refine3d.Block(384)(torch.zeros(1, 513, 384))
-    assert [(spills(log), "mma" in ptx) for ptx, log in compiled] == [({"0"}, False), ({"0"}, True), (set(), False)]
 
 
 @needs_triton
