@@ -47,7 +47,7 @@ from torch.nn.utils import parametrize
 __path__ = [str(Path(__file__).parent)]
 sys.modules.setdefault("refine3d", sys.modules[__name__])
 
-from refine3d.kernels import pointnet
+from refine3d.kernels import pointnet, transformer
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import farthest_points
 from refine3d.kernels.knn import group
@@ -226,11 +226,13 @@ class PointBERT(Encoder):
 
     def above(self, features: Features, frozen: int) -> Tensor:
         x = self.norm(self.through(self.blocks[frozen:], *features))  # (B, T, W)
-        pooled = torch.cat([x[:, 0], x[:, 1:].amax(1)], dim=1)  # (B, 2W): the class token and the patches' maximum
+        pooled = torch.cat([x[:, 0], x[:, 1:].max(1).values], dim=1)  # (B, 2W): the class token, the patches' maximum
         return F.normalize(self.projection(pooled).float(), dim=-1)
 
-    def through(self, blocks: Iterable[nn.Module], x: Tensor, centers: Tensor) -> Tensor:
+    def through(self, blocks: nn.ModuleList, x: Tensor, centers: Tensor) -> Tensor:
         position = torch.cat([self.cls_position.expand(x.shape[0], 1, -1), self.position(centers)], dim=1)  # (B, T, W)
+        if transformer.suits(blocks, x):  # on a GPU, kernels do the same with fewer passes over memory
+            return transformer.fused(blocks, x, position)
         for block in blocks:
             x = block(x + position)  # every block is given the positions anew
         return x
@@ -333,10 +335,11 @@ def tune(encoder: Encoder, shots: Shots, config: Config, epochs: Epochs = lambda
     optimizer = config.optimizer([parameter for parameter in parameters if parameter.requires_grad])
     rates = [each["lr"] for each in optimizer.param_groups]
 
+    labels = shots.labels.to(shots.clouds.device)
     steps: Steps = []
     for epoch in epochs(config.epochs, optimizer, steps):
         order = torch.randperm(len(shots.clouds), generator=torch.Generator().manual_seed(seed_of(config, epoch)))
-        batches = order.split(config.batch_size)
+        batches = order.to(labels.device).split(config.batch_size)
         for done, rows in enumerate(batches):
             progress = (epoch + done / len(batches)) / config.epochs
             for each, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -346,7 +349,7 @@ def tune(encoder: Encoder, shots: Shots, config: Config, epochs: Epochs = lambda
             z = views.embed(encoder, features)  # Eq. 2: (B, K, D)
             z_image = None if shots.z_image is None else shots.z_image[rows]
             z_untuned = partial(views.z_untuned, rows, features)
-            terms = config.losses(z, Batch(shots.labels[rows], shots.z_text, z_image, z_untuned, encoder, extra))
+            terms = config.losses(z, Batch(labels[rows], shots.z_text, z_image, z_untuned, encoder, extra))
             if done == 0 and "extra" in terms:
                 check_owned(terms["extra"], parameters)
 
@@ -379,7 +382,7 @@ class Views:
 
     def __init__(self, encoder: Encoder, untuned: Encoder, frozen: int | None, clouds: Tensor, config: Config) -> None:
         self.encoder, self.untuned, self.frozen, self.clouds, self.config = encoder, untuned, frozen, clouds, config
-        self.places = torch.arange(len(clouds) * max(1, config.views)).view(len(clouds), -1)  # (S, K)
+        self.places = torch.arange(len(clouds) * max(1, config.views)).view(len(clouds), -1).to(clouds.device)  # (S, K)
         self.batches = torch.arange(len(clouds)).split(config.batch_size)
         self.kept: Features | None = None
         if config.views_once or not config.views:
@@ -389,10 +392,10 @@ class Views:
     def of(self, rows: Tensor, epoch: int) -> Features:
         places = self.places[rows].flatten()  # (B * K,)
         if self.kept:
-            return tuple(feature[places] for feature in self.kept)
+            return tuple(feature[places.to(feature.device)] for feature in self.kept)
         clouds = self.clouds[rows].repeat_interleave(self.places.shape[1], dim=0)  # (B * K, N, channels)
         numbers = 1 + places if self.config.views else 0 * places
-        views = make_views(clouds, numbers.to(clouds.device), seed_of(self.config, epoch), self.config)
+        views = make_views(clouds, numbers, seed_of(self.config, epoch), self.config)
         return (views,) if self.frozen is None else self.encoder.below(views, self.frozen)
 
     def embed(self, encoder: Encoder, features: Features) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from refine3d import PointBERT
 
 from ..kernels.backend import use_triton
+from ..kernels.transformer import hooked
 
 MOST_CLOUDS, MOST_GRAPHS = 16, 8
 GRAPHS: WeakKeyDictionary[Any, dict[object, Any]] = WeakKeyDictionary()  # outside each encoder, since `tune` copies it
@@ -34,7 +35,7 @@ def _key(encoder: Any, clouds: Tensor) -> object:
         return None
     facts = [clouds.shape, encoder.precision, *(each for each in vars(encoder.inner).values() if isinstance(each, int))]
     for module in encoder.inner.modules():
-        if module._forward_hooks or module._forward_pre_hooks:
+        if hooked(module):
             return None
         facts += [tensor.data_ptr() for tensor in module._parameters.values() if tensor is not None]
     return tuple(facts)

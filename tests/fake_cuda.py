@@ -78,7 +78,7 @@ def main(capability, out):
     for name, value in cuda.items():
         mock.patch.object(torch.cuda, name, return_value=value).start()
     mock.patch.object(devices, "pick", return_value=CUDA).start()
-    for module in "harness.replay", "kernels.pointnet":
+    for module in "harness.replay", "kernels.pointnet", "kernels.transformer":
         mock.patch(f"refine3d.{module}.use_triton", return_value=False).start()
     mock.patch("refine3d.harness.api.time_call", return_value=0.0).start()
     mock.patch.object(FakeTensor, "tolist", Tensor.tolist).start()  # its own goes past the mode, straight to the values

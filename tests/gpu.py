@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+CHECKS = "kernels", "fused_blocks", "device"
+
 
 def main(pytest_options=()):
     on_gpu = torch.cuda.is_available()
@@ -17,7 +19,7 @@ def main(pytest_options=()):
     select = ["-k", "not interpreter", *pytest_options]
     size = ["--seconds", "0.5"] if on_gpu else ["--quick"]
     steps = {
-        "checks": ["pytest", "-q", "-rs", *select, "tests/test_kernels.py", "tests/test_device.py"],
+        "checks": ["pytest", "-q", "-rs", *select, *(f"tests/test_{name}.py" for name in CHECKS)],
         "kernel benchmark": ["refine3d.kernels.benchmark", *size],
         "method benchmark": ["tests.benchmark", *size],
     }

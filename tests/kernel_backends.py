@@ -24,7 +24,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 @contextmanager
 def forcing_triton(wanted):
     with ExitStack() as stack:
-        for name in ("augment", "fps", "knn", "pointnet"):
+        for name in ("augment", "fps", "knn", "pointnet", "transformer"):
             module = importlib.import_module(f"refine3d.kernels.{name}")
             stack.enter_context(mock.patch.object(module, "use_triton", return_value=wanted))
         yield

@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from refine3d.kernels import backend, pointnet
+import refine3d
+from refine3d.kernels import backend, pointnet, transformer
 from refine3d.kernels.augment import augment
 from refine3d.kernels.fps import MOST_TILES, TILE, farthest_points
 from refine3d.kernels.knn import group, nearest
@@ -63,6 +64,17 @@ def test_pointnet_compiles_for_tensor_cores_without_spills(compiled, channels, h
     with torch.autocast("cpu", dtype):
         pointnet.frozen(torch.zeros(5, 32, channels), *pointnet_layers(channels, hidden))
     assert [(spills(log), "mma" in ptx) for ptx, log in compiled] == [({"0"}, True)] * 2
+
+
+@needs_triton
+def test_a_fused_block_compiles_without_spills_and_attends_on_tensor_cores(compiled):
+    """Its two layer norms and its attention, forwards and then backwards."""
+    x = torch.zeros(1, 65, 384)
+    with torch.autocast("cpu"):
+        out = transformer.fused([refine3d.Block(384)], x, x)
+    out.sum().backward()
+    assert ["mma" in ptx for ptx, _ in compiled] == [False, True, False, False, True, True, False]
+    assert spills("".join(log for _, log in compiled)) == {"0"}
 
 
 @needs_triton
