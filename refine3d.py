@@ -230,7 +230,8 @@ class PointBERT(Encoder):
         return F.normalize(self.projection(pooled).float(), dim=-1)
 
     def through(self, blocks: nn.ModuleList, x: Tensor, centers: Tensor) -> Tensor:
-        position = torch.cat([self.cls_position.expand(x.shape[0], 1, -1), self.position(centers)], dim=1)  # (B, T, W)
+        position = self.position(centers)  # (B, G, W)
+        position = torch.cat([self.cls_position.to(position).expand(x.shape[0], 1, -1), position], dim=1)  # (B, T, W)
         if transformer.suits(blocks, x):  # on a GPU, kernels do the same with fewer passes over memory
             return transformer.fused(blocks, x, position)
         for block in blocks:

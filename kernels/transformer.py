@@ -51,7 +51,7 @@ def hooked(layer: nn.Module) -> bool:
 
 def fused(blocks: Any, x: Tensor, position: Tensor) -> Tensor:
     """(B, T, W) -> (B, T, W), with the position added before each block."""
-    position, terms = position.to(torch.get_autocast_dtype(x.device.type)), [x]
+    terms = [x]
     for block in blocks:
         x, normed = add_norm(block.norm1, *terms, position)
         x, normed = add_norm(block.norm2, x, block.proj(attention(block.qkv(normed))))

@@ -21,7 +21,7 @@ from tests.kernel_oracle import pointnet_layers
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(params=[80, 86, 90], ids="sm_{}".format)
 def compiled(request, monkeypatch, capsys, tmp_path):
     """Collects (PTX, assembler's log) for each launch, compiled from the very arguments that the launcher passes."""
     import triton
