@@ -52,7 +52,6 @@ def frozen(patches: Tensor, *layers: Any) -> Tensor:
     w = Folded(w.first, w.first_bias, *(tensor.to(dtype).contiguous() for tensor in w[2:]))
     sizes = patches.shape[1], len(w.first)
     fits = dtype != torch.float32 and all(size in (16, 32, 64, 128) for size in sizes) and sizes[0] <= 32
-    fits &= patches.shape[2] < 16
     with torch.autocast(device.type, enabled=False):
         if torch.compiler.is_compiling():  # a graph must serve any batch, with operators that PyTorch knows
             return pointnet_torch(patches, w)
@@ -71,8 +70,7 @@ def pointnet_torch(patches: Tensor, w: Folded) -> Tensor:
 
 # On a GPU the arithmetic is the smaller part: for 512 clouds, each pass over h moves 8.6 GB. The kernels never store a
 # point's features. One finds each patch's maximum. The other computes the first layer again, which is nearly free, and
-# takes the middle layer a slice at a time straight into the last. Tensor cores are so much quicker than the rest that
-# even a bias, or handing a patch's row to its points, is best written as a product.
+# takes the middle layer a slice at a time straight into the last.
 
 
 @jit
@@ -85,6 +83,7 @@ def tile(pointer: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: 
 def pointnet_kernel(
     patches: tl.tensor,
     first: tl.tensor,
+    first_bias: tl.tensor,
     shared: tl.tensor,
     on_point: tl.tensor,
     last: tl.tensor,
@@ -94,23 +93,27 @@ def pointnet_kernel(
     M: tl.constexpr,
     H: tl.constexpr,
     P: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     """P patches a program. Without `shared`, `last` follows the first layer directly."""
     SLICE: tl.constexpr = 64
-    start, few = tl.program_id(0).to(tl.int64) * P, tl.arange(0, 16)
+    start = tl.program_id(0).to(tl.int64) * P
     point = tl.minimum(start * M + tl.arange(0, P * M), count.to(tl.int64) * M - 1)
-    x = tl.load(patches + point[:, None] * C + few[None, :], few[None, :] < C, 1).to(tl.float32)  # channels, then ones
-    weight = tl.load(first + tl.arange(0, H)[None, :] * 16 + few[:, None])
-    h = tl.maximum(tl.dot(x, weight, input_precision="tf32"), 0).to(last.dtype.element_ty)
+    h = tl.load(first_bias + tl.arange(0, H))[None, :].broadcast_to(P * M, H)
+    for c in tl.range(C, loop_unroll_factor=UNROLL):
+        h += tl.load(patches + point * C + c)[:, None] * tl.load(first + tl.arange(0, H) * C + c)[None, :]
+    h = tl.maximum(h, 0).to(last.dtype.element_ty)
 
     if shared is None:
         total = tl.dot(h, tile(last, 2 * H, H, H))
     else:
         total = tl.zeros((P * M, 2 * H), tl.float32)
-        owner = (tl.arange(0, P * M)[:, None] // M == few[None, :]).to(h.dtype)  # one-hot
-        shared += tl.minimum(start + few % P, count - 1)[:, None] * 4 * H + tl.arange(0, SLICE)[None, :]
-        for at in tl.range(0, 4 * H, SLICE, disable_licm=True):  # hoisted, the addresses would spill
-            middle = tl.dot(owner, tl.load(shared + at), tl.dot(h, tile(on_point + at * H, SLICE, H, H)))
+        few = tl.arange(0, 16)
+        owner = (tl.arange(0, P * M)[:, None] // M == few[None, :]).to(h.dtype)  # one-hot: a product beats a gather
+        rows = tl.minimum(start + few % P, count - 1)[:, None] * 4 * H
+        for at in range(0, 4 * H, SLICE):
+            middle = tl.dot(h, tile(on_point + at * H, SLICE, H, H))
+            middle = tl.dot(owner, tl.load(shared + rows + at + tl.arange(0, SLICE)[None, :]), middle)
             total = tl.dot(tl.maximum(middle, 0).to(h.dtype), tile(last + at, 2 * H, SLICE, 4 * H), total)
 
     patch = start + tl.arange(0, P)[:, None]
@@ -120,15 +123,14 @@ def pointnet_kernel(
 
 def pointnet_triton(patches: Tensor, w: Folded) -> Tensor:
     (count, size, channels), hidden = patches.shape, len(w.first)
-    out = w.last.new_empty(count, 2 * hidden)
-    first = F.pad(torch.column_stack([w.first, w.first_bias]).float(), (0, 15 - channels))
-    # Tuned on Hopper. Other cards get what fits the smallest one's shared memory.
-    points, stages = (128, 3) if torch.cuda.get_device_capability(patches.device)[0] == 9 else (64, 2)
+    out, at_once = w.last.new_empty(count, 2 * hidden), 64 // size  # 64 points fill a tensor-core instruction
+    # Any other choice spills registers. Unrolled, the first layer is computed by every warp that needs it.
+    warps, unroll = (4, channels) if torch.cuda.get_device_capability(patches.device)[0] == 9 else (8, 1)
 
     def launch(shared: Tensor | None, on_point: Tensor | None, last: Tensor) -> None:
-        tensors, sizes = (patches, first, shared, on_point, last, out), (channels, size, hidden, points // size)
-        pointnet_kernel[(math.ceil(count * size / points),)](
-            *tensors, count, *sizes, num_warps=8, num_stages=stages, enable_fp_fusion=True
+        tensors, sizes = (patches, w.first, w.first_bias, shared, on_point, last, out), (channels, size, hidden)
+        pointnet_kernel[(math.ceil(count / at_once),)](
+            *tensors, count, *sizes, at_once, unroll, num_warps=warps, num_stages=2, enable_fp_fusion=True
         )
 
     with torch.cuda.device_of(patches):
