@@ -1,4 +1,4 @@
-"""A sum and its layer norm in one pass over memory, forwards and backwards. PyTorch takes four, under autocast."""
+"""A sum and its layer norm in one pass over memory, forwards and backwards. PyTorch takes up to four."""
 
 from __future__ import annotations
 
