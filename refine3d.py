@@ -226,7 +226,8 @@ class PointBERT(Encoder):
 
     def above(self, features: Features, frozen: int) -> Tensor:
         x = self.norm(self.through(self.blocks[frozen:], *features))  # (B, T, W)
-        pooled = torch.cat([x[:, 0], x[:, 1:].max(1).values], dim=1)  # (B, 2W): the class token, the patches' maximum
+        cls, patches = x.split([1, x.shape[1] - 1], dim=1)
+        pooled = torch.cat([cls.squeeze(1), patches.max(1).values], dim=1)  # (B, 2W)
         return F.normalize(self.projection(pooled).float(), dim=-1)
 
     def through(self, blocks: nn.ModuleList, x: Tensor, centers: Tensor) -> Tensor:
@@ -384,7 +385,7 @@ class Views:
     def __init__(self, encoder: Encoder, untuned: Encoder, frozen: int | None, clouds: Tensor, config: Config) -> None:
         self.encoder, self.untuned, self.frozen, self.clouds, self.config = encoder, untuned, frozen, clouds, config
         self.places = torch.arange(len(clouds) * max(1, config.views)).view(len(clouds), -1).to(clouds.device)  # (S, K)
-        self.batches = torch.arange(len(clouds)).split(config.batch_size)
+        self.batches = torch.arange(len(clouds), device=clouds.device).split(config.batch_size)
         self.kept: Features | None = None
         if config.views_once or not config.views:
             self.kept = encoder.keep((self.of(rows, 0) for rows in self.batches), self.places.numel())

@@ -31,11 +31,16 @@ def read(first: tl.tensor, stride: tl.constexpr, tokens: tl.tensor, T: tl.int32)
 
 
 @jit
-def attend(state: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.constexpr) -> tl.tuple:
+def logits(products: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return products * (1.4426950408889634 / D**0.5)  # log2(e)
+
+
+@jit
+def attend(state: tl.tuple, scores: tl.tensor, values: tl.tensor) -> tl.tuple:
     """A query carries its largest logit so far, and relative to that, the sums of its weights and weighted values."""
     largest, total, mixed = state
-    new = tl.maximum(largest, tl.max(scores, 1) * scale)
-    weights, fade = tl.exp2(scores * scale - new[:, None]), tl.exp2(largest - new)
+    new = tl.maximum(largest, logits(tl.max(scores, 1), values.shape[1]))
+    weights, fade = tl.exp2(logits(scores, values.shape[1]) - new[:, None]), tl.exp2(largest - new)
     return new, total * fade + tl.sum(weights, 1), tl.dot(weights.to(values.dtype), values, mixed * fade[:, None])
 
 
@@ -43,18 +48,17 @@ def attend(state: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.cons
 def forward_kernel(tensors: tl.tuple, T: tl.int32, HEADS: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr) -> None:
     qkv, out, log_sums = tensors
     W: tl.constexpr = HEADS * D
-    SCALE: tl.constexpr = 1.4426950408889634 / D**0.5
     own, in_qkv, in_out, in_sums = owned(T, HEADS, D, TILE)
     qkv += in_qkv
     q = read(qkv, 3 * W, own, T)
     state = tl.full((TILE,), -float("inf"), tl.float32), tl.zeros((TILE,), tl.float32), tl.zeros((TILE, D), tl.float32)
     for start in range(0, T // TILE * TILE, TILE):
         whole = qkv + (start + tl.arange(0, TILE))[:, None] * 3 * W
-        state = attend(state, tl.dot(q, tl.load(whole + W).T), tl.load(whole + 2 * W), SCALE)
+        state = attend(state, tl.dot(q, tl.load(whole + W).T), tl.load(whole + 2 * W))
     for start in tl.range(T // TILE * TILE, T, 16, num_stages=1):  # with a class token, T is just over a round number
         rest = start + tl.arange(0, 16)
         scores = tl.where(rest[None, :] < T, tl.dot(q, read(qkv + W, 3 * W, rest, T).T), -float("inf"))
-        state = attend(state, scores, read(qkv + 2 * W, 3 * W, rest, T), SCALE)
+        state = attend(state, scores, read(qkv + 2 * W, 3 * W, rest, T))
     largest, total, mixed = state
     tl.store(out + in_out + own[:, None] * W, mixed / total[:, None], own[:, None] < T)
     tl.store(log_sums + in_sums + own, largest + tl.log2(total), own < T)
@@ -74,7 +78,7 @@ def queries_kernel(tensors: tl.tuple, T: tl.int32, HEADS: tl.constexpr, D: tl.co
         keys = start + tl.arange(0, TILE)
         k, v = read(qkv + in_qkv + W, 3 * W, keys, T), read(qkv + in_qkv + 2 * W, 3 * W, keys, T)
         # Past T a key is 0 and adds nothing, as long as its weight is finite.
-        weights = tl.exp2(tl.minimum(tl.dot(q, k.T) * (1.4426950408889634 / D**0.5) - log_sum[:, None], 0))
+        weights = tl.exp2(tl.minimum(logits(tl.dot(q, k.T), D) - log_sum[:, None], 0))
         d_q = tl.dot((weights * (tl.dot(d, v.T) - mean[:, None])).to(k.dtype), k, d_q)
     tl.store(d_qkv + in_qkv + own[:, None] * 3 * W, d_q / D**0.5, own[:, None] < T)
 
@@ -91,7 +95,7 @@ def keys_kernel(tensors: tl.tuple, T: tl.int32, HEADS: tl.constexpr, D: tl.const
         queries = start + tl.arange(0, TILE // 2)
         q, d = read(qkv + in_qkv, 3 * W, queries, T), read(d_out + in_out, W, queries, T)
         at, real = in_sums + queries[None, :], queries[None, :] < T
-        weights = tl.exp2(tl.dot(k, q.T) * (1.4426950408889634 / D**0.5) - tl.load(log_sums + at, real, 0))
+        weights = tl.exp2(logits(tl.dot(k, q.T), D) - tl.load(log_sums + at, real, 0))
         d_v = tl.dot(weights.to(d.dtype), d, d_v)
         d_k = tl.dot((weights * (tl.dot(v, d.T) - tl.load(means + at, real, 0))).to(q.dtype), q, d_k)
     tl.store(d_qkv + in_qkv + W + own[:, None] * 3 * W, d_k / D**0.5, own[:, None] < T)

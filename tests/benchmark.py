@@ -139,7 +139,8 @@ def main(argv=None):
         )
         if on_gpu and epochs > 1:  # the baselines would take minutes, and their steps are timed above
             seconds = compare({"ours": whole["ours"]}, device, 0, warm_ups={"ours": one_epoch["ours"]})["ours"]
-            print(f"\n{name}, {objects} objects x {views} views: {seconds:.2f} s", flush=True)
+            step = 1e3 * seconds / (epochs * objects / configs[0].batch_size)
+            print(f"\n{name}, {objects} objects x {views} views: {seconds:.2f} s, {step:.1f} ms a step", flush=True)
             return
         work = objects * views * ((forward - block) * (1 if views_once else epochs) + 3 * block * epochs)
         row(f"{name}, {objects} objects x {views} views", work, whole, one_epoch)
