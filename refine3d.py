@@ -231,8 +231,8 @@ class PointBERT(Encoder):
         return F.normalize(self.projection(pooled).float(), dim=-1)
 
     def through(self, blocks: nn.ModuleList, x: Tensor, centers: Tensor) -> Tensor:
-        position = self.position(centers)  # (B, G, W)
-        position = torch.cat([self.cls_position.to(position).expand(x.shape[0], 1, -1), position], dim=1)  # (B, T, W)
+        position = self.position(F.pad(centers, (0, 0, 1, 0)))  # (B, T, W)
+        position[:, :1] = self.cls_position  # the class token has no centre
         if transformer.suits(blocks, x):  # on a GPU, kernels do the same with fewer passes over memory
             return transformer.fused(blocks, x, position)
         for block in blocks:

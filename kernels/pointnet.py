@@ -51,7 +51,7 @@ def frozen(patches: Tensor, *layers: Any) -> Tensor:
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else w.last.dtype
     w = Folded(w.first, w.first_bias, *(tensor.to(dtype).contiguous() for tensor in w[2:]))
     sizes = patches.shape[1], len(w.first)
-    fits = dtype != torch.float32 and all(size in (16, 32, 64, 128) for size in sizes) and sizes[0] <= 32
+    fits = dtype != torch.float32 and sizes[0] in (16, 32) and sizes[1] in (16, 32, 64, 128) and patches.shape[2] < 16
     with torch.autocast(device.type, enabled=False):
         if torch.compiler.is_compiling():  # a graph must serve any batch, with operators that PyTorch knows
             return pointnet_torch(patches, w)
@@ -70,7 +70,8 @@ def pointnet_torch(patches: Tensor, w: Folded) -> Tensor:
 
 # On a GPU the arithmetic is the smaller part: for 512 clouds, each pass over h moves 8.6 GB. The kernels never store a
 # point's features. One finds each patch's maximum. The other computes the first layer again, which is nearly free, and
-# takes the middle layer a slice at a time straight into the last.
+# takes the middle layer a slice at a time straight into the last. Tensor cores are so much quicker than the rest that
+# even a bias, or handing a patch's row to its points, is best written as a product.
 
 
 @jit
@@ -79,61 +80,66 @@ def tile(pointer: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: 
     return tl.load(pointer + tl.arange(0, ROWS)[None, :] * STRIDE + tl.arange(0, COLUMNS)[:, None])
 
 
+@jit
+def first_layer(
+    patches: tl.tensor, weight: tl.tensor, point: tl.tensor, points: tl.int64, C: tl.constexpr
+) -> tl.tensor:
+    """Of these points, each as its channels and then ones. The weight (16, H) has the bias and then zeros there."""
+    column = tl.arange(0, 16)[None, :]
+    x = tl.load(patches + tl.minimum(point, points - 1)[:, None] * C + column, column < C, 1).to(tl.float32)
+    return tl.maximum(tl.dot(x, weight, input_precision="tf32"), 0)
+
+
+@jit(do_not_specialize=["count"])
+def pool_kernel(
+    tensors: tl.tuple, count: tl.int64, C: tl.constexpr, M: tl.constexpr, H: tl.constexpr, P: tl.constexpr
+) -> None:
+    """P patches a program, 64 points at a time. With points as columns, most of a maximum lies within a thread."""
+    patches, first, out, to_pool = tensors
+    first, to_pool = tile(first, H, 16, 16), tile(to_pool, 2 * H, H, H).T
+    for at in range(0, P, 64 // M):
+        start = tl.program_id(0).to(tl.int64) * P + at
+        h = first_layer(patches, first, start * M + tl.arange(0, 64), count * M, C).to(to_pool.dtype)
+        pooled = tl.max(tl.dot(to_pool, h.T).reshape(2 * H, 64 // M, M), 2)
+        patch = start + tl.arange(0, 64 // M)[None, :]
+        tl.store(out + patch * 2 * H + tl.arange(0, 2 * H)[:, None], pooled, patch < count)
+
+
 @jit(do_not_specialize=["count"])
 def pointnet_kernel(
-    patches: tl.tensor,
-    first: tl.tensor,
-    first_bias: tl.tensor,
-    shared: tl.tensor,
-    on_point: tl.tensor,
-    last: tl.tensor,
-    out: tl.tensor,
-    count: tl.int32,
-    C: tl.constexpr,
-    M: tl.constexpr,
-    H: tl.constexpr,
-    P: tl.constexpr,
-    UNROLL: tl.constexpr,
+    tensors: tl.tuple, count: tl.int64, C: tl.constexpr, M: tl.constexpr, H: tl.constexpr, P: tl.constexpr
 ) -> None:
-    """P patches a program. Without `shared`, `last` follows the first layer directly."""
+    """P patches a program."""
     SLICE: tl.constexpr = 64
-    start = tl.program_id(0).to(tl.int64) * P
-    point = tl.minimum(start * M + tl.arange(0, P * M), count.to(tl.int64) * M - 1)
-    h = tl.load(first_bias + tl.arange(0, H))[None, :].broadcast_to(P * M, H)
-    for c in tl.range(C, loop_unroll_factor=UNROLL):
-        h += tl.load(patches + point * C + c)[:, None] * tl.load(first + tl.arange(0, H) * C + c)[None, :]
-    h = tl.maximum(h, 0).to(last.dtype.element_ty)
+    patches, first, out, shared, on_point, last, last_bias = tensors
+    start, point, few = tl.program_id(0).to(tl.int64) * P, tl.arange(0, P * M), tl.arange(0, 16)
+    h = first_layer(patches, tile(first, H, 16, 16), start * M + point, count * M, C).to(last.dtype.element_ty)
 
-    if shared is None:
-        total = tl.dot(h, tile(last, 2 * H, H, H))
-    else:
-        total = tl.zeros((P * M, 2 * H), tl.float32)
-        few = tl.arange(0, 16)
-        owner = (tl.arange(0, P * M)[:, None] // M == few[None, :]).to(h.dtype)  # one-hot: a product beats a gather
-        rows = tl.minimum(start + few % P, count - 1)[:, None] * 4 * H
-        for at in range(0, 4 * H, SLICE):
-            middle = tl.dot(h, tile(on_point + at * H, SLICE, H, H))
-            middle = tl.dot(owner, tl.load(shared + rows + at + tl.arange(0, SLICE)[None, :]), middle)
-            total = tl.dot(tl.maximum(middle, 0).to(h.dtype), tile(last + at, 2 * H, SLICE, 4 * H), total)
+    total = tl.zeros((P * M, 2 * H), tl.float32)
+    owner = (point[:, None] // M == few[None, :]).to(h.dtype)  # one-hot
+    shared += tl.minimum(start + few % P, count - 1)[:, None] * 4 * H + tl.arange(0, SLICE)[None, :]
+    for at in tl.range(0, 4 * H, SLICE, disable_licm=True):  # hoisted, the addresses would spill
+        middle = tl.dot(owner, tl.load(shared + at), tl.dot(h, tile(on_point + at * H, SLICE, H, H)))
+        total = tl.dot(tl.maximum(middle, 0).to(h.dtype), tile(last + at, 2 * H, SLICE, 4 * H), total)
 
-    patch = start + tl.arange(0, P)[:, None]
-    pooled = tl.max(total.reshape(P, M, 2 * H), 1)
-    tl.store(out + patch * 2 * H + tl.arange(0, 2 * H)[None, :], pooled, patch < count)
+    patch, column = start + tl.arange(0, P)[:, None], tl.arange(0, 2 * H)[None, :]
+    pooled = tl.max(total.reshape(P, M, 2 * H), 1) + tl.load(last_bias + column)
+    tl.store(out + patch * 2 * H + column, pooled, patch < count)
 
 
 def pointnet_triton(patches: Tensor, w: Folded) -> Tensor:
     (count, size, channels), hidden = patches.shape, len(w.first)
-    out, at_once = w.last.new_empty(count, 2 * hidden), 64 // size  # 64 points fill a tensor-core instruction
-    # Any other choice spills registers. Unrolled, the first layer is computed by every warp that needs it.
-    warps, unroll = (4, channels) if torch.cuda.get_device_capability(patches.device)[0] == 9 else (8, 1)
+    out = w.last.new_empty(count, 2 * hidden)
+    first = F.pad(torch.column_stack([w.first, w.first_bias]).float(), (0, 15 - channels))
+    # Tuned on Hopper. Other cards get what fits the smallest one's shared memory and registers.
+    hopper = torch.cuda.get_device_capability(patches.device)[0] == 9
 
-    def launch(shared: Tensor | None, on_point: Tensor | None, last: Tensor) -> None:
-        tensors, sizes = (patches, w.first, w.first_bias, shared, on_point, last, out), (channels, size, hidden)
-        pointnet_kernel[(math.ceil(count / at_once),)](
-            *tensors, count, *sizes, at_once, unroll, num_warps=warps, num_stages=2, enable_fp_fusion=True
-        )
+    def launch(kernel: Any, points: int, warps: int, stages: int, *rest: Tensor) -> None:
+        given = (patches, first, out, *rest), count, channels, size, hidden, points // size
+        kernel[(math.ceil(count * size / points),)](*given, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
 
     with torch.cuda.device_of(patches):
-        launch(None, None, w.to_pool)
-        launch(F.linear(out, w.on_patch, w.middle_bias), w.on_point, w.last)
-    return out.add_(w.last_bias)
+        launch(pool_kernel, 1024, 4 if hopper else 8, 1, w.to_pool)
+        rest = F.linear(out, w.on_patch, w.middle_bias), w.on_point, w.last, w.last_bias
+        launch(pointnet_kernel, 128 if hopper else 64, 8, 3 if hopper else 2, *rest)
+    return out

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -56,6 +57,16 @@ def plain_add_norm(norm, *terms):
 def test_sum_and_layer_norm(run, width):
     terms = 2 + noise(3, 8, width)[:, 1:], noise(4, 7, width)[1:].half(), noise(5, 7, width)[2:].half()
     assert run(errors, add_norm, plain_add_norm, uneven(nn.LayerNorm(width, 0.1)), True, *terms).max() < 1e-3
+
+
+def after_frozen_layers(function, norm, x):
+    """The norm's terms want no gradient, as in the first block that is tuned."""
+    return (x + function(norm, x.detach(), x.detach().half())[1],)
+
+
+def test_a_layer_norm_after_frozen_layers(run):
+    both = (partial(after_frozen_layers, function) for function in (add_norm, plain_add_norm))
+    assert run(errors, *both, uneven(nn.LayerNorm(48)), True, noise(3, 7, 48)).max() < 1e-3
 
 
 def our_attention(_, *qkv):

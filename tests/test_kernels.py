@@ -145,8 +145,8 @@ def frozen_pointnet(patches, layers, dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.float16, 3e-3)], ids=["fp32", "fp16"])
 @pytest.mark.parametrize(("size", "channels", "hidden"), [(32, 3, 128), (32, 6, 32), (16, 3, 16), (24, 3, 32)])
 def test_the_folded_pointnet_is_the_plain_one(run, size, channels, hidden, dtype, tolerance):
-    """The kernel takes 16 bits, and the interpreter has no bf16. Five patches leave the last program part empty."""
-    patches, layers = make_clouds("random", 5, size, channels), oracle.pointnet_layers(channels, hidden)
+    """The kernel takes 16 bits, and the interpreter has no bf16. The last program of each is part empty."""
+    patches, layers = make_clouds("random", 67, size, channels), oracle.pointnet_layers(channels, hidden)
     exact = oracle.pointnet(patches, *layers)
     errors = np.linalg.norm(run(frozen_pointnet, patches, layers, dtype) - exact, axis=1)
     assert (errors < tolerance * np.linalg.norm(exact, axis=1)).all()
