@@ -90,7 +90,7 @@ class Model:
 
     def embedded(self, reader: inference.Reader) -> Iterator[tuple[inference.Batch, np.ndarray]]:
         encoder = self._running().encoder
-        for batch in reader.batches(self.backbone.device):
+        for batch in self._batches(reader):
             views = [batch.objects.clouds]
             if reader.handling.up == "any" or not self.learned.upright:
                 views = [poses.flipped(poses.principal(views[0]), signs) for signs in poses.FLIPS]
@@ -117,14 +117,20 @@ class Model:
         config, past = self.asked(options)
         return inference.Reader(shapes, config.points or self.backbone.points, handling_of(config, past))
 
+    def _batches(self, reader: inference.Reader) -> Iterator[inference.Batch]:
+        """A model that takes any pose has no up axis to report, or to be unsure of."""
+        for batch in reader.batches(self.backbone.device):
+            posed = [
+                cloud if self.learned.upright else replace(cloud, up="any", unsure=False) for cloud in batch.clouds
+            ]
+            yield batch._replace(clouds=posed)
+
     def labelled(self, reader: inference.Reader, options: settings.Labelling) -> Iterator[inference.Labelled]:
         config, past = self.asked(options)
         names, sentences = inference.classes_and_prompts(options.classes, config, past)
         z_text = self.described(names, self.encode_classes(sentences))
-        for batch in reader.batches(self.backbone.device):
+        for batch in self._batches(reader):
             verdict = self.answer(batch.objects, names, z_text, config)
-            if not self.learned.upright:
-                batch = batch._replace(clouds=[replace(cloud, up="any", unsure=False) for cloud in batch.clouds])
             unknown = familiarity.unknown(verdict.z_untuned, batch.objects, self.known)
             answers = inference.labelled(batch, names, verdict.probabilities, unknown)
             for place, answer in zip(batch.places, answers, strict=True):

@@ -49,13 +49,15 @@ def small(cheap):
     return refine3d.load("small")
 
 
-def test_the_shots_choose_principal_axes_where_pose_is_noise_and_keep_left_from_right(small, tmp_path):
+def test_the_shots_choose_principal_axes_where_pose_is_noise_and_keep_left_from_right(small, tmp_path, cli):
     small.fit(*examples(HOOKS, range(8)), raw=True).save(tmp_path / "run")
     model, (clouds, labels) = refine3d.load(tmp_path / "run"), examples(HOOKS, range(8, 18))
     assert "principal axes" in model.results["chosen"] and model.score(clouds, labels) >= 0.9
     turned = [Rotation.random(rng=0).apply(cloud) for cloud in clouds]
     assert (model.embed(turned) @ model.embed(clouds).T).argmax(1).tolist() == list(range(20))
     assert {each["up"] for each in model.predict(turned)} == {"any"}
+    np.save("turned.npy", turned[0])
+    assert cli("embed", "turned.npy", "--run", "run") == "0\tturned.npy\tany pose\n"
 
 
 def test_the_shots_choose_upright_where_only_that_tells_the_classes_apart(small):
