@@ -1,6 +1,6 @@
 """Self-attention in 16 bits, forwards and backwards, which never stores its (T, T) weights.
 
-PyTorch's pads 513 tokens to 640, and takes 1.7 times as long on an H200. cuDNN's is refused in deterministic mode.
+PyTorch's pads 513 tokens to 640, and takes 1.8 times as long on an H100. cuDNN's is refused in deterministic mode.
 Logits are in base 2. A program owns a tile of one head's tokens, and goes through all the others a tile at a time.
 """
 
