@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import compress
 from typing import Any
 
 import torch
@@ -85,9 +84,9 @@ class AddNorm(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
-        """All terms have the same gradient, which is written once in each type that wants it."""
+        """All terms have the same gradient, which is written once in each of their types."""
         total, weight = ctx.saved_tensors
-        d = {dtype: torch.empty_like(total, dtype=dtype) for dtype in compress(ctx.dtypes, ctx.needs_input_grad[3:])}
+        d = {dtype: torch.empty_like(total, dtype=dtype) for dtype in ctx.dtypes}
         shares = total.new_empty(programs(total)[0], 2, len(weight))
         given = weight, d_total.contiguous(), d_normed.contiguous()
         launch(backward_kernel, ctx.eps, total, *given, tuple(d.values()), shares)
