@@ -120,10 +120,9 @@ class Model:
     def _batches(self, reader: inference.Reader) -> Iterator[inference.Batch]:
         """A model that takes any pose has no up axis to report, or to be unsure of."""
         for batch in reader.batches(self.backbone.device):
-            posed = [
-                cloud if self.learned.upright else replace(cloud, up="any", unsure=False) for cloud in batch.clouds
-            ]
-            yield batch._replace(clouds=posed)
+            if not self.learned.upright:
+                batch = batch._replace(clouds=[replace(cloud, up="any", unsure=False) for cloud in batch.clouds])
+            yield batch
 
     def labelled(self, reader: inference.Reader, options: settings.Labelling) -> Iterator[inference.Labelled]:
         config, past = self.asked(options)
